@@ -182,6 +182,20 @@ class Backend(Protocol):
     def sparse_attention(self, call: SparseCall) -> Results: ...
 
 
+class Exchange(NamedTuple):
+    """Functions that share host memory with a tensor library. They trust their types.
+
+    ``view(tensor, storage, storage_offset)`` returns a NumPy array that holds the
+    storage, whose `len` counts bytes. It returns None if the tensor has no data,
+    overruns the storage, or has a dtype that no call takes.
+
+    ``adopt(array)`` returns a tensor that holds a new, writable NumPy array.
+    """
+
+    view: Callable[[Array, Any, int], Array | None]
+    adopt: Callable[[Array], Array]
+
+
 class PreparingBackend(Backend, Protocol):
     """A back end whose calls can be so short that planning them again would show."""
 
@@ -197,6 +211,9 @@ class PreparingBackend(Backend, Protocol):
         The call has a single input, and no positions or weights. If `out` is given,
         its last axis is contiguous.
         """
+
+    def prepare_exchange(self, exchange_api: object) -> Exchange:
+        """Serve the tensors whose ``__dlpack_c_exchange_api__`` this is."""
 
 
 # Keyed by type too: some libraries' dtypes hash like NumPy's and warn if compared.

@@ -124,6 +124,20 @@ def test_a_lazily_negated_tensor_keeps_its_sign_in_cupy(rng, monkeypatch):
     assert torch.equal(*results)
 
 
+def test_a_tensor_with_freed_storage_never_reaches_cupy(rng, monkeypatch):
+    stream = SimpleNamespace(cuda_stream=7)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    q, k, v = (to_torch(x).clone() for x in cases.qkv(rng, SHAPE))
+    v.untyped_storage().resize_(0)
+    with (
+        borrowed_gpu(),
+        pretend(TORCH, "cupy"),
+        pytest.raises(ValueError, match="resized to 0"),
+    ):
+        pk.attention(q, k, v, backend="cupy")
+
+
 def test_jax_arrays_reach_cupy_unless_they_are_traced(rng):
     with borrowed_gpu(), pretend(JAX, "cupy"):
         check_jax(rng, "cupy")

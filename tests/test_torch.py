@@ -7,11 +7,9 @@ import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import portakern as pk
-from portakern._libraries.torch_views import to_numpy
 from tests import cases, differentiable, oracle
 from tests.accuracy import assert_rows_close, tolerance
 from tests.cases import SMALL, Shape, normal, qkv, tables
@@ -346,36 +344,6 @@ def test_mixtures_are_refused(rng):
         pk.attention(q.to_sparse(), k, v)
     with pytest.raises(ValueError, match="must not overlap itself"):
         pk.attention(q, k, v, out=torch.zeros(1).expand(q.shape))
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda x: x[:0],
-        lambda x: x.T[1:, ::2],
-        lambda x: x[1, 1].expand(3, 4),
-        torch._neg_view,
-        torch.nn.Parameter,
-    ],
-    ids=["empty", "strided", "expanded", "negated", "parameter"],
-)
-def test_a_bfloat16_view_outlives_its_tensor(change):
-    def make():
-        return change(torch.arange(48, dtype=torch.bfloat16).reshape(6, 8))
-
-    view = to_numpy(make())
-    torch.zeros(48, dtype=torch.bfloat16)  # It would reuse freed memory.
-    assert view.dtype.name == "bfloat16"
-    assert view.astype(np.float32).tolist() == make().tolist()
-
-
-def test_a_bfloat16_view_holds_storage_that_its_tensor_lets_go():
-    tensor = torch.ones(8, dtype=torch.bfloat16)
-    storage, view = StorageWeakRef(tensor.untyped_storage()), to_numpy(tensor)
-    tensor.data = torch.empty(0, dtype=tensor.dtype)
-    assert not storage.expired()
-    del view
-    assert storage.expired()
 
 
 def test_a_sparse_bfloat16_tensor_is_refused():

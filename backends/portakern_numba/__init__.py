@@ -7,6 +7,7 @@ The modules here plan a call's tasks and launch them. The arithmetic is in
 from portakern._contract import get_num_threads
 from portakern_numba.attention import attention, prepare_attention, sparse_attention
 from portakern_numba.backward import attention_backward
+from portakern_numba.exchange import prepare_exchange
 from portakern_numba.indexer import lightning_indexer
 from portakern_numba.loading import require_numba
 from portakern_numba.rope import prepare_rope, rope
@@ -18,6 +19,7 @@ __all__ = [
     "describe",
     "lightning_indexer",
     "prepare_attention",
+    "prepare_exchange",
     "prepare_rope",
     "rope",
     "sparse_attention",

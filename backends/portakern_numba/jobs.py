@@ -10,6 +10,8 @@ kernel sees a pointer to that many `Reals` (sum dtype) or `Words` (int64).
 
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from portakern._contract import Array, KeyRange, Scoring
 
 Reals: TypeAlias = Annotated[Any, "real"]
@@ -212,3 +214,17 @@ class ProbeJob(NamedTuple):
 
 class ProbeScratch(NamedTuple):
     result: Reals
+
+
+class ExchangeLinks(NamedTuple):
+    """What `kernels.exchange` needs: addresses of C functions, then objects."""
+
+    describe: int
+    wrap: int
+    new_array: int
+    set_base: int
+    release: int
+    dtypes: dict[int, Any]  # by DLDataType
+    codes: dict[Any, int]  # the reverse
+    ndarray: type = np.ndarray
+    none: None = None

@@ -16,7 +16,23 @@ from portakern._contract import DeclinedError
 from portakern_numba.cache import cached
 from portakern_numba.target import TARGET
 
-_PYTHON_API = ("PyTuple_GetItem", "PyLong_AsLongLong", "PyFloat_AsDouble")
+_PYTHON_API = (
+    "PyDict_GetItem",
+    "PyErr_NoMemory",
+    "PyFloat_AsDouble",
+    "PyGILState_Ensure",
+    "PyGILState_Release",
+    "PyLong_AsLongLong",
+    "PyLong_FromLongLong",
+    "PyMem_Calloc",
+    "PyMem_Free",
+    "PyObject_GetItem",
+    "PyObject_Size",
+    "PyTuple_GetItem",
+    "Py_DecRef",
+    "Py_IncRef",
+    "Py_IsInitialized",
+)
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
 _Unpack = ctypes.PYFUNCTYPE(_WORD, _ADDRESS, ctypes.py_object)
 _RunAlone = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object)
@@ -60,6 +76,10 @@ def load_sharing() -> Sharing:
     return Sharing(_Lead(lead), _Watch(watch))
 
 
+def load_exchange() -> list[int]:
+    return _load(("view", "adopt", "release"), "exchange")
+
+
 def _load(functions: tuple[str, ...], *key: str) -> list[int]:
     """Return functions' addresses. Every use of LLVM is under the lock."""
     with _lock:
@@ -97,8 +117,8 @@ def _compile(*key: str) -> bytes:
         from portakern_numba.simd import entry
     except ImportError as error:
         raise DeclinedError(f"Numba cannot be imported: {error}") from error
-    if key == ("sharing",):
-        module = entry.build_sharing()
+    if len(key) == 1:
+        module = entry.build_plain(*key)
     else:
         name, real, stored = key
         module = entry.build_module(name, real, stored, TARGET)

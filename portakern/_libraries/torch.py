@@ -10,6 +10,9 @@ import array_api_compat.torch
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import _C
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.utils.dlpack import from_dlpack
 
 from portakern._contract import Array, Call, DeclinedError, Results, dtype_name
@@ -20,12 +23,15 @@ from portakern._libraries.torch_views import (
     PLAIN,
     as_stored,
     borrow,
+    check_storage,
+    convert,
+    exchange,
     from_numpy,
     to_numpy,
 )
 from portakern._records import SCALARS, arrays_in, lead_array, map_arrays
 
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
 
 class TorchLibrary(Library):
@@ -40,17 +46,19 @@ class TorchLibrary(Library):
         if not on_kernels or _is_tracing() or _is_transforming():
             return function(*arguments, **options)
         try:
-            views, lent = [*map(borrow, arguments)], options.copy()
+            views, lent = borrow(arguments), options.copy()
             for name, value in options.items():
                 if type(value) not in SCALARS:
-                    lent[name] = borrow(value)
+                    (lent[name],) = borrow([value])
         except (TypeError, RuntimeError):
             pass  # The general route takes these, or says what is wrong with them.
         else:
-            results = function(*views, **lent)
-            if type(results) is np.ndarray and "out" not in options:
-                return from_numpy(results)
-            return _give_back(from_numpy, results, options.get("out"), lent.get("out"))
+            results, adopt = function(*views, **lent), exchange().adopt
+            if (out := options.get("out")) is not None:
+                return _give_back(adopt, results, out, lent["out"])
+            if type(results) is tuple:
+                return tuple(map(adopt, results))
+            return adopt(results)
         return function(*arguments, **options)
 
     def accept(self, name: str, array: Array) -> Array:
@@ -63,6 +71,8 @@ class TorchLibrary(Library):
                 f"{name} is being traced by torch.jit.trace, which would record the "
                 "result as a constant; use torch.export or torch.compile"
             )
+        if _has_memory(array) and array.is_cpu:
+            check_storage(array)  # PyTorch's own operators would crash.
         return array
 
     def device(self, array: Array) -> Any:
@@ -95,7 +105,7 @@ class TorchLibrary(Library):
         return to_numpy(array) if _has_memory(array) and array.is_cpu else None
 
     def to_host(self, array: Array) -> NDArray[Any]:
-        return to_numpy(array.cpu())
+        return convert(array.cpu())
 
     def footprint(self, array: Array) -> NDArray[Any] | None:
         if not _has_memory(array) or array.is_neg():
@@ -149,7 +159,7 @@ class TorchLibrary(Library):
                 return execute(call, backend)
         self.check_reach(like, backend)
         if backend == "numba":
-            return _lend(call, backend, to_numpy, from_numpy)
+            return _lend(call, backend, to_numpy, exchange().adopt)
         return _run_on_cuda(call) if backend == "cupy" else execute(call, backend)
 
     def _attempt_transformed(self, call: Call, backend: str) -> Results:
@@ -161,18 +171,15 @@ class TorchLibrary(Library):
 def _is_tracing() -> bool:
     """Say whether something is recording PyTorch's operators, and must see ours."""
     return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        is_compiling()
+        or _C._len_torch_dispatch_stack() > 0
+        or _C._is_tracing()
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 
 
 def _is_transforming() -> bool:
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _has_memory(tensor: Array) -> bool:
@@ -214,13 +221,18 @@ def _give_back(
     if results is not lent_out:
         return wrap(results)
     # Autograd refuses a saved tensor whose version has changed.
-    torch.autograd.graph.increment_version(out)
+    _C._increment_version((out,))
     return out
 
 
 def _run_on_cuda(call: Call) -> Results:
     """Launch on PyTorch's current stream, so that neither side has to wait."""
     cupy, device = import_cupy(), lead_array(call).device
+
+    def view(tensor: Array) -> Array:
+        check_storage(tensor)
+        return cupy.from_dlpack(as_stored(tensor))
+
     stream = torch.cuda.current_stream(device)
     with torch.cuda.device(device), cupy.cuda.Device(device.index):
         if hasattr(stream, "__cuda_stream__"):
@@ -228,9 +240,7 @@ def _run_on_cuda(call: Call) -> Results:
         else:
             shared = cupy.cuda.ExternalStream(stream.cuda_stream)
         with shared:
-            return _lend(
-                call, "cupy", lambda x: cupy.from_dlpack(as_stored(x)), from_dlpack
-            )
+            return _lend(call, "cupy", view, from_dlpack)
 
 
 SCALARS.update((torch.SymInt, torch.SymFloat))

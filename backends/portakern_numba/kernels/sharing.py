@@ -20,13 +20,15 @@ from portakern_numba.jobs import (
 )
 from portakern_numba.simd import inline
 from portakern_numba.simd.atomics import (
-    call_address,
     fetch_and_add,
     read,
     write,
     write_if_zero,
     yield_cpu,
 )
+from portakern_numba.simd.foreign import call_address
+
+__all__ = ["lead", "watch"]
 
 # A slot holds a block's address, and counts the helpers that may be using it.
 _FREE, _CLOSING, _VISITORS = 0, 1, 1

@@ -1,8 +1,7 @@
-"""What threads need to share work: atomic words, yielding and calls by address."""
+"""What threads need to share work: atomic words and yielding."""
 
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 
 from portakern_numba.simd.compiler import INT32, WORD, Value, call_llvm, primitive
@@ -40,10 +39,3 @@ def write_if_zero(builder: Any, address: Value, index: Value, value: Value) -> A
 def yield_cpu(builder: Any) -> None:
     name = "SwitchToThread" if "windows" in TARGET.triple else "sched_yield"
     call_llvm(builder, name, INT32)
-
-
-@primitive(lambda *_: types.none)
-def call_address(builder: Any, function: Value, *args: Value) -> None:
-    """Call a C function whose arguments and result are 64-bit words."""
-    kind = ir.FunctionType(WORD, [WORD] * len(args))
-    builder.call(builder.inttoptr(function.ir, kind.as_pointer()), [a.ir for a in args])

@@ -20,7 +20,6 @@ from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 
 from portakern_numba import jobs
-from portakern_numba.kernels import sharing
 from portakern_numba.simd.compiler import (
     ADDRESS,
     BYTE,
@@ -41,14 +40,17 @@ from portakern_numba.simd.fields import (
     scratch_type,
     word_count,
 )
+from portakern_numba.simd.foreign import (
+    ARRAY_DATA,
+    ARRAY_DTYPE,
+    ARRAY_RANK,
+    ARRAY_SHAPE,
+    ARRAY_STRIDES,
+    DTYPE_CHAR,
+    DTYPE_ITEMSIZE,
+)
 from portakern_numba.simd.vector import FLOATS
 from portakern_numba.target import TARGET, Target
-
-# Byte offsets in PyArrayObject and PyArray_Descr, as NumPy 2's C ABI fixes them.
-_DATA, _NDIM, _SHAPE, _STRIDES, _DESCR = (
-    object.__basicsize__ + offset for offset in (0, 8, 16, 24, 40)
-)
-_TYPE_CHAR, _ITEMSIZE = (object.__basicsize__ + offset for offset in (9, 24))
 
 
 def build_module(name: str, real: str, stored: str, target: Target) -> Any:
@@ -71,11 +73,12 @@ def build_module(name: str, real: str, stored: str, target: Target) -> Any:
         return link_and_optimise(entry, [lowered.library], target)
 
 
-def build_sharing() -> Any:
-    """Return the optimised LLVM module that exports `kernels.sharing`."""
-    entry, libraries = ir.Module("sharing"), []
+def build_plain(module_name: str) -> Any:
+    """Return the LLVM module that exports a kernel module's functions of words."""
+    source = importlib.import_module(f"portakern_numba.kernels.{module_name}")
+    entry, libraries = ir.Module(module_name), []
     with global_compiler_lock:
-        for function in (sharing.lead, sharing.watch):
+        for function in (getattr(source, name) for name in source.__all__):
             count = function.__code__.co_argcount
             lowered = lower_function(function, [types.int64] * count, "alwaysinline")
             builder, arguments = _begin(entry, function.__name__, *[WORD] * count)
@@ -152,12 +155,15 @@ def _unpack_array(builder: Any, array: Any, words: Any) -> None:
         return builder.load(builder.bitcast(address, kind.as_pointer()))
 
     slots = {name: _word(builder, words, offset) for name, _, offset in TENSOR.layout()}
-    descr = member(array, _DESCR, ADDRESS)
-    builder.store(member(array, _DATA, WORD), slots["address"])
-    builder.store(builder.zext(member(descr, _TYPE_CHAR, BYTE), WORD), slots["dtype"])
-    builder.store(member(descr, _ITEMSIZE, WORD), slots["itemsize"])
-    shape, strides = member(array, _SHAPE, WORDS), member(array, _STRIDES, WORDS)
-    rank = builder.zext(member(array, _NDIM, INT32), WORD)
+    descr = member(array, ARRAY_DTYPE, ADDRESS)
+    builder.store(member(array, ARRAY_DATA, WORD), slots["address"])
+    builder.store(builder.zext(member(descr, DTYPE_CHAR, BYTE), WORD), slots["dtype"])
+    builder.store(member(descr, DTYPE_ITEMSIZE, WORD), slots["itemsize"])
+    shape, strides = (
+        member(array, ARRAY_SHAPE, WORDS),
+        member(array, ARRAY_STRIDES, WORDS),
+    )
+    rank = builder.zext(member(array, ARRAY_RANK, INT32), WORD)
     rank = builder.select(builder.icmp_signed("<", rank, WORD(RANK)), rank, WORD(RANK))
     with cgutils.for_range(builder, rank) as loop:
         size, stride = (

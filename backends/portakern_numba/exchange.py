@@ -1,0 +1,85 @@
+"""Trade memory with another library's tensors, through DLPack's C exchange API.
+
+PyTorch's own conversions take as long as a decoding step's arithmetic, lack
+bfloat16, and do not check a tensor against its storage.
+"""
+
+import ctypes
+from ctypes import c_char_p, c_int, c_uint32, c_void_p, py_object
+from typing import Any
+
+import numpy as np
+from numpy._core._multiarray_umath import _ARRAY_API
+
+from portakern._contract import DeclinedError, Exchange
+from portakern_numba.jobs import ExchangeLinks
+from portakern_numba.loading import load_exchange
+
+_DLPACK_MAJOR = 1
+_METH_FASTCALL = 0x80
+_NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # in the table of NumPy 2's C API
+_DTYPES_BY_KIND = {  # DLDataTypeCode
+    0: ("int8", "int16", "int32", "int64"),
+    1: ("uint8", "uint16", "uint32", "uint64"),
+    2: ("float16", "float32", "float64"),
+    4: ("bfloat16",),
+    6: ("bool",),
+}
+
+_open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, py_object)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+class _ExchangeApi(ctypes.Structure):
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("unused", c_void_p * 3),
+        ("managed_tensor_to_py_object_no_sync", c_void_p),
+        ("dltensor_from_py_object_no_sync", c_void_p),  # It may be null.
+    )
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("code", c_void_p),
+        ("flags", c_int),
+        ("doc", c_char_p),
+    )
+
+
+def prepare_exchange(exchange_api: object) -> Exchange:
+    import ml_dtypes  # noqa: F401 - it names bfloat16, and is slow to import
+
+    api = _ExchangeApi.from_address(_open_capsule(exchange_api, b"dlpack_exchange_api"))
+    if api.major != _DLPACK_MAJOR or not api.dltensor_from_py_object_no_sync:
+        raise DeclinedError("the library's DLPack exchange API cannot describe tensors")
+    numpy_api = ctypes.cast(_open_capsule(_ARRAY_API, None), ctypes.POINTER(c_void_p))
+    dtypes = {
+        kind | 8 * dtype.itemsize << 8 | 1 << 16: dtype  # kind, bits and lanes
+        for kind, names in _DTYPES_BY_KIND.items()
+        for dtype in map(np.dtype, names)
+    }
+    view, adopt, release = load_exchange()
+    links = ExchangeLinks(
+        describe=api.dltensor_from_py_object_no_sync,
+        wrap=api.managed_tensor_to_py_object_no_sync,
+        new_array=numpy_api[_NEW_FROM_DESCR],
+        set_base=numpy_api[_SET_BASE_OBJECT],
+        release=release,
+        dtypes=dtypes,
+        codes={dtype: code for code, dtype in dtypes.items()},
+    )
+    return Exchange(_builtin(b"view", view, links), _builtin(b"adopt", adopt, links))
+
+
+def _builtin(name: bytes, code: int, links: ExchangeLinks) -> Any:
+    """Make a function of Python's own: ctypes would cost more than the work does."""
+    method = _MethodDef(name, code, _METH_FASTCALL)
+    # A built-in points at its definition, and holds only its self.
+    return _new_builtin(ctypes.addressof(method), (*links, method), __name__)
