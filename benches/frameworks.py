@@ -38,29 +38,43 @@ def _small_calls(put: Callable[[Any], Any]) -> dict[str, Callable[[], Any]]:
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
     q, k, v = map(put, arrays)
     halves = [put(x.astype(ml_dtypes.bfloat16)) for x in arrays]
+    # As transformers passes them.
+    transposed = [x.swapaxes(1, 2) for x in halves]
+    new_key, weight = put(arrays[1][:, :, -1:]), put(np.ones(64, np.float32))
     cos, sin = map(put, pk.rope_tables(128, 64))
     out = put(np.zeros(shapes[0], np.float32))
     return {
         "attention": partial(pk.attention, q, k, v, causal=True),
         "attention, bfloat16": partial(pk.attention, *halves, causal=True),
+        "attention, transposed": partial(
+            pk.attention, *transposed, causal=True, layout="bshd"
+        ),
         "attention, out=": partial(pk.attention, q, k, v, causal=True, out=out),
         "rope": partial(pk.rope, q, cos, sin, offset=127),
         "rope, out=": partial(pk.rope, q, cos, sin, offset=127, out=out),
+        "qk_norm_rope": partial(
+            pk.qk_norm_rope, q, new_key, weight, weight, cos, sin, offset=127
+        ),
     }
+
+
+def _parts(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
 def overhead() -> None:
     on_arrays, on_tensors = _small_calls(np.copy), _small_calls(_as_tensor)
-    print(f"{'Call':22}{'NumPy':10}{'PyTorch':10}{'More':10}Target")
+    print(f"{'Call':24}{'NumPy':10}{'PyTorch':10}{'More':10}Target")
     for name in on_arrays:
         calls = {"numpy": on_arrays[name], "torch": on_tensors[name]}
-        if not calls["torch"]().equal(_as_tensor(calls["numpy"]())):
+        expected = map(_as_tensor, _parts(calls["numpy"]()))
+        if not all(map(torch.equal, _parts(calls["torch"]()), expected)):
             raise SystemExit(f"{name}: tensors and arrays give different results")
         plain, wrapped = (x.median for x in take_turns(calls, _SHORT_TURNS).values())
         times = (plain, wrapped, wrapped - plain, OVERHEAD_TARGET)
         verdict = "" if wrapped - plain <= OVERHEAD_TARGET else "missed"
         cells = "".join(f"{format_seconds(x):10}" for x in times)
-        print(f"{name:22}{cells}{verdict}")
+        print(f"{name:24}{cells}{verdict}")
 
 
 def modernbert(length: int, rounds: int) -> None:
