@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import portakern as pk
 from portakern._libraries.numpy import numpy_dtype
-from portakern._libraries.torch_views import check_storage, exchange, to_numpy
+from portakern._libraries.torch_views import check_storage, exchange, view_for_kernel
 from tests.cases import SMALL, qkv
 from tests.targets import DTYPES, to_torch
 
@@ -88,7 +88,7 @@ def test_a_view_outlives_its_tensor(change, dtype):
     def make():
         return change(torch.arange(48, dtype=dtype).reshape(6, 8))
 
-    view = to_numpy(make())
+    view = view_for_kernel(make())
     torch.zeros(48, dtype=dtype)  # It would reuse freed memory.
     assert f"torch.{view.dtype.name}" == str(dtype)
     assert view.astype(np.float32).tolist() == make().tolist()
@@ -96,7 +96,7 @@ def test_a_view_outlives_its_tensor(change, dtype):
 
 def test_a_view_holds_storage_that_its_tensor_lets_go():
     tensor = torch.ones(8, dtype=torch.bfloat16)
-    storage, view = StorageWeakRef(tensor.untyped_storage()), to_numpy(tensor)
+    storage, view = StorageWeakRef(tensor.untyped_storage()), view_for_kernel(tensor)
     tensor.data = torch.empty(0, dtype=tensor.dtype)
     assert not storage.expired()
     del view
@@ -143,17 +143,44 @@ def test_results_may_live_until_python_exits(python):
     assert printed == "8.0\n"
 
 
-@pytest.mark.parametrize("missing", ["numba", "llvmlite"])
-def test_without_numba_pytorch_converts(python, missing):
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        "sys.modules['numba'] = None",
+        "sys.modules['llvmlite'] = None",
+        "os.environ['NUMBA_DISABLE_JIT'] = '1'",
+    ],
+)
+def test_without_numba_pytorch_converts(python, tmp_path, obstacle):
     python(f"""
-        import sys
-        sys.modules["{missing}"] = None
+        import os, sys
+        os.environ["PORTAKERN_CACHE_DIR"] = {str(tmp_path)!r}
+        {obstacle}
         import pytest, torch, portakern as pk
 
         x, out = torch.ones(2, 4).bfloat16(), torch.zeros(2, 4).bfloat16()
         with pytest.warns(pk.FallbackWarning):
             assert pk.attention(x, x, x).equal(x)
         assert pk.attention(x, x, x, out=out).equal(x)
+    """)
+
+
+def test_a_pytorch_without_the_exchange_api_still_reaches_the_kernels(python):
+    python("""
+        import torch, portakern as pk
+        del torch.Tensor.__dlpack_c_exchange_api__
+        x, out = torch.ones(2, 4).bfloat16(), torch.zeros(2, 4).bfloat16()
+        assert pk.attention(x, x, x, backend="numba").equal(x)
+        assert pk.attention(x, x, x, backend="numba", out=out).equal(x)
+    """)
+
+
+def test_the_portable_back_end_loads_no_compiler(python):
+    python("""
+        import sys, torch, portakern as pk
+        x, cos, positions = torch.ones(2, 4), torch.ones(3, 2), torch.arange(2)
+        pk.rope(x, cos, cos, positions=positions, out=x, backend="portable")
+        assert "llvmlite" not in sys.modules
     """)
 
 
@@ -174,11 +201,11 @@ def test_storage_is_checked_to_the_byte(axes, offset, dtype):
     last = int(torch.arange(128).as_strided(*geometry).max())
     tensor = torch.zeros(128, dtype=dtype).as_strided(*geometry)
     storage = tensor.untyped_storage().resize_((last + 1) * dtype.itemsize)
-    check_storage(tensor)
+    check_storage("x", tensor)
     assert native_view(tensor).shape == tensor.shape
     storage.resize_(len(storage) - 1)
     with pytest.raises(ValueError, match=f"needs {len(storage) + 1} bytes"):
-        to_numpy(tensor)
+        view_for_kernel(tensor)
 
 
 @pytest.mark.parametrize("backend", [None, "portable"])
@@ -190,16 +217,49 @@ def test_freed_storage_is_refused(rng, name, grad, backend):
     options = {"mask": torch.zeros(SMALL.kv_len + 1)[1:], "out": out}
     freed = {"q": q.requires_grad_(grad), "k": k, "v": v, **options}[name]
     freed.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="resized to 0; restore it"):
+    with pytest.raises(ValueError, match=f"^{name}, .* resized to 0; restore"):
         pk.attention(q, k, v, **options, backend=backend)
 
 
-def test_storage_freed_before_the_backward_pass_is_refused(rng):
+@pytest.mark.parametrize("learnt_mask", [False, True], ids=["native", "portable"])
+def test_storage_freed_before_the_backward_pass_is_refused(rng, learnt_mask):
     q, k, v = own_tensors(rng)
-    loss = pk.attention(q.requires_grad_(), k, v).sum()
+    mask = torch.zeros(SMALL.kv_len, requires_grad=learnt_mask)
+    loss = pk.attention(q.requires_grad_(), k, v, mask=mask).sum()
     k.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="resized to 0"):
+    with pytest.raises(ValueError, match=r"a saved tensor, .* resized to 0"):
         loss.backward()
+
+
+def escaped(transform, tensor):
+    """Return a copy that was made inside a transform, and so is still wrapped."""
+    kept = []
+    transform(lambda x: kept.append(x * 1) or x.sum())(tensor)
+    return kept[0]
+
+
+@pytest.mark.parametrize("backend", ["numba", "portable"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_that_outlive_a_transform(rng, dtype, backend):
+    def twice(function):
+        return torch.func.grad(lambda x: torch.func.grad(function)(x).sum())
+
+    inputs = own_tensors(rng, dtype)
+    expected = pk.attention(*inputs, backend=backend)
+    *wrapped, out = (escaped(twice, x) for x in (*inputs, expected * 0))
+    with torch.no_grad():
+        assert pk.attention(*wrapped, backend=backend).equal(expected)
+        assert pk.attention(*wrapped, backend=backend, out=out).equal(expected)
+
+
+def test_functional_tensors_use_array_code(rng):
+    inputs = own_tensors(rng)
+    wrapped = [escaped(torch.func.functionalize, x) for x in inputs]
+    with pytest.raises(pk.BackendError, match="functionalize"):
+        pk.attention(*wrapped, backend="numba")
+    with pytest.warns(pk.FallbackWarning, match="functionalize"):
+        out = pk.attention(*wrapped)
+    assert out.equal(pk.attention(*inputs, backend="portable"))
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn])

@@ -38,7 +38,9 @@ class _ExchangeApi(ctypes.Structure):
     _fields_ = (
         ("major", c_uint32),
         ("minor", c_uint32),
-        ("unused", c_void_p * 3),
+        ("prev_api", c_void_p),
+        ("managed_tensor_allocator", c_void_p),
+        ("managed_tensor_from_py_object_no_sync", c_void_p),
         ("managed_tensor_to_py_object_no_sync", c_void_p),
         ("dltensor_from_py_object_no_sync", c_void_p),  # It may be null.
     )
@@ -61,7 +63,7 @@ def prepare_exchange(exchange_api: object) -> Exchange:
         raise DeclinedError("the library's DLPack exchange API cannot describe tensors")
     numpy_api = ctypes.cast(_open_capsule(_ARRAY_API, None), ctypes.POINTER(c_void_p))
     dtypes = {
-        kind | 8 * dtype.itemsize << 8 | 1 << 16: dtype  # kind, bits and lanes
+        _code(kind, bits=8 * dtype.itemsize): dtype
         for kind, names in _DTYPES_BY_KIND.items()
         for dtype in map(np.dtype, names)
     }
@@ -76,6 +78,11 @@ def prepare_exchange(exchange_api: object) -> Exchange:
         codes={dtype: code for code, dtype in dtypes.items()},
     )
     return Exchange(_builtin(b"view", view, links), _builtin(b"adopt", adopt, links))
+
+
+def _code(kind: int, bits: int, lanes: int = 1) -> int:
+    """Return a DLDataType's four bytes as one number."""
+    return kind | (bits << 8) | (lanes << 16)
 
 
 def _builtin(name: bytes, code: int, links: ExchangeLinks) -> Any:

@@ -114,6 +114,12 @@ def _without_collection() -> Iterator[None]:
 def _compile(*key: str) -> bytes:
     try:
         # Importing Numba is slow, and only a cache miss needs it.
+        from numba import config
+
+        if config.DISABLE_JIT:
+            raise DeclinedError(
+                "NUMBA_DISABLE_JIT is set, and the kernels need the JIT"
+            )
         from portakern_numba.simd import entry
     except ImportError as error:
         raise DeclinedError(f"Numba cannot be imported: {error}") from error

@@ -149,7 +149,7 @@ def import_cupy() -> Any:
 def device_footprint(
     address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
 ) -> NDArray[Any]:
-    """Describe device memory as a NumPy array, for `Library.footprint`."""
+    """Describe any memory as a NumPy array, for `Library.footprint`."""
     interface = {
         "version": 3,
         "data": (address or 1, True),  # An empty array may have a null address.

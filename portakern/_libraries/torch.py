@@ -24,10 +24,11 @@ from portakern._libraries.torch_views import (
     as_stored,
     borrow,
     check_storage,
-    convert,
     exchange,
     from_numpy,
     to_numpy,
+    unwrapped,
+    view_for_kernel,
 )
 from portakern._records import SCALARS, arrays_in, lead_array, map_arrays
 
@@ -71,8 +72,8 @@ class TorchLibrary(Library):
                 f"{name} is being traced by torch.jit.trace, which would record the "
                 "result as a constant; use torch.export or torch.compile"
             )
-        if _has_memory(array) and array.is_cpu:
-            check_storage(array)  # PyTorch's own operators would crash.
+        if array.is_cpu and _has_memory(array):
+            check_storage(name, array)  # PyTorch's own operators would crash.
         return array
 
     def device(self, array: Array) -> Any:
@@ -105,13 +106,14 @@ class TorchLibrary(Library):
         return to_numpy(array) if _has_memory(array) and array.is_cpu else None
 
     def to_host(self, array: Array) -> NDArray[Any]:
-        return convert(array.cpu())
+        return to_numpy(array.cpu())
 
     def footprint(self, array: Array) -> NDArray[Any] | None:
         if not _has_memory(array) or array.is_neg():
             return None
-        if not array.is_cuda:
-            return to_numpy(array) if array.is_cpu else None
+        if not (array.is_cpu or array.is_cuda):
+            return None
+        array = unwrapped(array)
         size = array.element_size()
         strides = tuple(size * step for step in array.stride())
         return device_footprint(array.data_ptr(), tuple(array.shape), strides, size)
@@ -159,7 +161,7 @@ class TorchLibrary(Library):
                 return execute(call, backend)
         self.check_reach(like, backend)
         if backend == "numba":
-            return _lend(call, backend, to_numpy, exchange().adopt)
+            return _lend(call, backend, view_for_kernel, exchange().adopt)
         return _run_on_cuda(call) if backend == "cupy" else execute(call, backend)
 
     def _attempt_transformed(self, call: Call, backend: str) -> Results:
@@ -183,7 +185,9 @@ def _is_transforming() -> bool:
 
 
 def _has_memory(tensor: Array) -> bool:
-    return not (_is_tracing() or _is_transforming()) and type(tensor) in PLAIN
+    if _is_tracing() or _is_transforming() or type(tensor) not in PLAIN:
+        return False
+    return not torch._is_functional_tensor(unwrapped(tensor))
 
 
 def _is_neuron(device: torch.device) -> bool:
@@ -230,7 +234,7 @@ def _run_on_cuda(call: Call) -> Results:
     cupy, device = import_cupy(), lead_array(call).device
 
     def view(tensor: Array) -> Array:
-        check_storage(tensor)
+        check_storage("a tensor", tensor)
         return cupy.from_dlpack(as_stored(tensor))
 
     stream = torch.cuda.current_stream(device)

@@ -128,8 +128,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 
 
 def _backward(ctx: Any, douts: list[torch.Tensor]) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    for tensor in saved:  # Its storage may have been freed since.
+        if tensor is not None:
+            _library().accept("a saved tensor", tensor)
     with without_autocast(douts[0]):
-        gradients = ctx.pullback(ctx.saved_tensors, tuple(douts))
+        gradients = ctx.pullback(saved, tuple(douts))
     return gradients, *ctx.no_gradients, None, None
 
 

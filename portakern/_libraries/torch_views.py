@@ -1,6 +1,11 @@
-"""View CPU tensors as NumPy arrays and back, bfloat16 included, without a copy."""
+"""View CPU tensors as NumPy arrays and back, bfloat16 included, without a copy.
+
+Eager calls go through compiled code: `borrow`, `view_for_kernel` and `exchange`.
+`to_numpy` and `from_numpy` use PyTorch's operators, which a tracer can follow.
+"""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any, cast
 
@@ -8,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import bfloat16
+from torch._C._functorch import is_gradtrackingtensor
 
 from portakern._contract import (
     Array,
@@ -31,43 +37,56 @@ def as_stored(tensor: Array) -> Array:
     return tensor
 
 
-def check_storage(tensor: Array) -> None:
+def unwrapped(tensor: Array) -> Array:
+    """Reach the memory of a tensor that has outlived a ``torch.func`` transform."""
+    return tensor.detach() if is_gradtrackingtensor(tensor) else tensor
+
+
+def check_storage(name: str, tensor: Array) -> None:
     """Refuse a tensor whose storage has been shrunk, as sharding and offloading do."""
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    reach = sum((size - 1) * step for size, step in axes)
-    needed = (tensor.storage_offset() + reach + 1) * tensor.itemsize
-    held = len(tensor.untyped_storage())
+    tensor = unwrapped(tensor)
+    last = tensor.storage_offset()
+    for size, step in zip(tensor.shape, tensor.stride(), strict=True):
+        last += (size - 1) * step
+    needed, held = (last + 1) * tensor.itemsize, len(tensor.untyped_storage())
     if held < needed and tensor.numel():
         raise ValueError(
-            f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes of storage, "
-            f"but its storage has been resized to {held}; restore it before the call"
+            f"{name}, of shape {tuple(tensor.shape)}, needs {needed} bytes of storage, "
+            f"but its storage has been resized to {held}; restore it first"
         )
 
 
 def to_numpy(tensor: Array) -> NDArray[Any]:
-    """View a CPU tensor that has memory. A lazily negated one is copied."""
-    view: NDArray[Any] | None = None
-    if not tensor.is_neg():
-        view = exchange().view(
-            tensor, tensor.untyped_storage(), tensor.storage_offset()
-        )
-    if view is None:
-        check_storage(tensor)
-        return convert(tensor)
-    return view
-
-
-def convert(tensor: Array) -> NDArray[Any]:
-    """Do as `to_numpy` does in PyTorch's operators, which a tracer can follow."""
     tensor = as_stored(tensor)
     if tensor.dtype is bfloat16:
-        return convert(tensor.view(torch.int16)).view(numpy_dtype("bfloat16"))
+        return to_numpy(tensor.view(torch.int16)).view(numpy_dtype("bfloat16"))
     view: NDArray[Any] = tensor.numpy()
     return view
 
 
+def from_numpy(array: NDArray[Any]) -> Array:
+    if array.itemsize == 2 and dtype_name(array) == "bfloat16":
+        return torch.from_numpy(array.view(_INT16)).view(bfloat16)
+    return torch.from_numpy(array)
+
+
+def view_for_kernel(tensor: Array) -> NDArray[Any]:
+    """View any CPU tensor, after checking it. A lazily negated one is copied."""
+    tensor = unwrapped(tensor)
+    if torch._is_functional_tensor(tensor):
+        raise DeclinedError("a tensor from torch.func.functionalize has no memory")
+    view: NDArray[Any] | None = None
+    if not tensor.is_neg():
+        storage = tensor.untyped_storage()
+        view = exchange().view(tensor, storage, tensor.storage_offset())
+    if view is None:
+        check_storage("a tensor", tensor)
+        return to_numpy(tensor)
+    return view
+
+
 def borrow(values: Iterable[Any]) -> list[Any]:
-    """View arguments' tensors in NumPy, or raise if PyTorch must see the call."""
+    """View arguments' tensors in NumPy, or raise if the general route must see them."""
     views = []
     for value in values:
         kind = type(value)
@@ -76,7 +95,9 @@ def borrow(values: Iterable[Any]) -> list[Any]:
                 raise TypeError
             storage = value.untyped_storage()
             view = exchange().view(value, storage, value.storage_offset())
-            views.append(to_numpy(value) if view is None else view)
+            if view is None:
+                raise TypeError
+            views.append(view)
         elif kind is tuple:
             views.append(tuple(borrow(value)))
         elif kind in SCALARS:
@@ -86,17 +107,10 @@ def borrow(values: Iterable[Any]) -> list[Any]:
     return views
 
 
-def from_numpy(array: NDArray[Any]) -> Array:
-    if array.itemsize == 2 and dtype_name(array) == "bfloat16":
-        return torch.from_numpy(array.view(_INT16)).view(bfloat16)
-    return torch.from_numpy(array)
-
-
 @cache
 def exchange() -> Exchange:
-    """Return the quick ways to and from NumPy, which no tracer can follow."""
-    try:
-        backend = cast(PreparingBackend, load("numba"))
-        return backend.prepare_exchange(torch.Tensor.__dlpack_c_exchange_api__)
-    except DeclinedError:
-        return Exchange(lambda *_: None, from_numpy)
+    """Return the compiled ways to and from NumPy, or stand-ins that view nothing."""
+    if api := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
+        with suppress(DeclinedError):
+            return cast(PreparingBackend, load("numba")).prepare_exchange(api)
+    return Exchange(lambda *_: None, from_numpy)

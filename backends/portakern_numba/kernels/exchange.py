@@ -20,22 +20,28 @@ from portakern_numba.simd.foreign import (
 
 __all__ = ["adopt", "release", "view"]
 
-_item, _length = c_function("PyTuple_GetItem"), c_function("PyObject_Size")
-_get, _subscript = c_function("PyDict_GetItem"), c_function("PyObject_GetItem")
-_integer, _boxed = c_function("PyLong_AsLongLong"), c_function("PyLong_FromLongLong")
+# These lend a reference, and a missing key gives 0 with no error.
+_item, _dict_get = c_function("PyTuple_GetItem"), c_function("PyDict_GetItem")
+# These give a new reference, or raise.
+_subscript, _boxed = c_function("PyObject_GetItem"), c_function("PyLong_FromLongLong")
+_integer, _length = c_function("PyLong_AsLongLong"), c_function("PyObject_Size")
 _hold, _drop = c_function("Py_IncRef"), c_function("Py_DecRef")
 _allocate, _free = c_function("PyMem_Calloc"), c_function("PyMem_Free")
 _lock, _unlock = c_function("PyGILState_Ensure"), c_function("PyGILState_Release")
 _is_running, _no_memory = c_function("Py_IsInitialized"), c_function("PyErr_NoMemory")
 
-_DESCRIBE, _WRAP, _NEW_ARRAY, _SET_BASE, _RELEASE, _DTYPES, _CODES, _NDARRAY, _NONE = (
-    range(len(ExchangeLinks._fields))
-)
+_link = ExchangeLinks._fields.index
+_DESCRIBE, _WRAP, _RELEASE = _link("describe"), _link("wrap"), _link("release")
+_NEW_ARRAY, _SET_BASE = _link("new_array"), _link("set_base")
+_DTYPES, _CODES = _link("dtypes"), _link("codes")
+_NDARRAY, _NONE = _link("ndarray"), _link("none")
+
 # The words of a DLTensor. A *code* is a DLDataType, the upper half of its word.
 _DATA, _DEVICE, _RANK_AND_CODE, _SHAPE, _STEPS, _BYTE_OFFSET, _TENSOR_WORDS = range(7)
 # The words of a DLManagedTensorVersioned, up to its DLTensor.
 _VERSION, _OWNER, _DELETER, _FLAGS, _TENSOR = range(5)
-_VERSION_1_0, _CPU_0, _WRITEABLE = 1, 1, 0x400
+_VERSION_1_0 = _CPU_0 = 1  # Each is two halves of a word: 1, then 0.
+_WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE
 _C_INT = 0xFFFFFFFF  # the bits of a word that a C int fills
 
 
@@ -57,7 +63,7 @@ def view(links: int, arguments: int, count: int) -> int:
     key = _boxed(code)
     if not key:
         return 0
-    dtype = _get(_item(links, _DTYPES), key)
+    dtype = _dict_get(_item(links, _DTYPES), key)
     _drop(key)
     # Given no data, NumPy would allocate some.
     if not dtype or not data or needed > _length(storage):
