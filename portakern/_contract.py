@@ -208,8 +208,8 @@ class PreparingBackend(Backend, Protocol):
     def prepare_rope(self, call: RopeCall) -> Callable[..., Array]:
         """Likewise return `rope` as a function of x, cos, sin, offset and out.
 
-        The call has a single input, and no positions or weights. If `out` is given,
-        its last axis is contiguous.
+        The call has a single input and no positions. If it has a weight, that comes
+        last. If `out` is given, its last axis is contiguous.
         """
 
     def prepare_exchange(self, exchange_api: object) -> Exchange:

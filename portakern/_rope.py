@@ -14,7 +14,13 @@ from portakern._frame import Frame, Layout
 from portakern._records import arrays_in
 from portakern._rope_rows import check_tables
 from portakern._scalars import flag, number, pair
-from portakern._shortcut import find_slot, is_repeatable, remember_rope
+from portakern._shortcut import (
+    find_norm_slot,
+    find_slot,
+    is_repeatable,
+    remember_norm_rope,
+    remember_rope,
+)
 
 
 @entry_point
@@ -153,6 +159,14 @@ def qk_norm_rope(
     >>> pk.qk_norm_rope(q, k, [1, 1], [1, 2], cos, sin, eps=0)
     (array([[1., 1.]]), array([[1., 2.]]))
     """
+    options, slot = (rotary_dim, interleaved, eps, layout, backend), None
+    if type(q) is ndarray and type(offset) is int and positions is None:
+        arrays = q, k, q_weight, k_weight, cos, sin
+        slot = find_norm_slot(arrays, options)
+        if slot and (results := slot[0](arrays, offset, out)) is not None:
+            q, k = results
+            return q, k
+
     check_backend(backend)
     with Frame("q", q, layout) as frame:
         q, k = frame.lead, frame.main("k", k)
@@ -179,16 +193,19 @@ def qk_norm_rope(
         )
         if out is None:
             q, k = run_batched(frame.library, call, frame.batch, backend)
-            return frame.leave(q), frame.leave(k)
-        q_out, k_out = pair("out", out, "of arrays, for q and k")
-        q, k = _rotate_into(
-            frame,
-            call,
-            backend,
-            Destination(frame, "out[0]", q_out, q.shape, (frame.dtype,)),
-            Destination(frame, "out[1]", k_out, k.shape, (dtype_name(k),)),
-        )
-        return q, k
+            q, k = frame.leave(q), frame.leave(k)
+        else:
+            q_out, k_out = pair("out", out, "of arrays, for q and k")
+            q, k = _rotate_into(
+                frame,
+                call,
+                backend,
+                Destination(frame, "out[0]", q_out, q.shape, (frame.dtype,)),
+                Destination(frame, "out[1]", k_out, k.shape, (dtype_name(k),)),
+            )
+    if slot == [] and cos.ndim == 2 and is_repeatable(options, backend):
+        remember_norm_rope(slot, frame, call)
+    return q, k
 
 
 def _check_weight(frame: Frame, name: str, weight: Any, x: Array) -> Array:

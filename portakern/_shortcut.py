@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, cast
 
+from numpy import ndarray
+
 from portakern._contract import (
     Array,
     AttentionCall,
@@ -45,6 +47,20 @@ def find_slot(
         return None
     # The shortcut would skip swapping the bytes.
     return slot if slot or all(x.dtype.isnative for x in (q, k, v)) else None
+
+
+def find_norm_slot(
+    arrays: tuple[Array, ...], options: tuple[Any, ...]
+) -> list[Shortcut] | None:
+    """Likewise for the six arrays of `qk_norm_rope`, whose strides do not matter."""
+    forms = [(x.shape, x.dtype) for x in arrays if type(x) is ndarray]
+    if len(forms) < len(arrays):
+        return None
+    try:
+        slot = slot_for(tuple(forms), *options)
+    except TypeError:
+        return None
+    return slot if slot or all(x.dtype.isnative for x in arrays) else None
 
 
 def is_repeatable(options: tuple[Any, ...], backend: str | None) -> bool:
@@ -97,6 +113,45 @@ def remember_rope(slot: list[Shortcut], frame: Frame, call: RopeCall) -> None:
         return frame.leave(view) if out is None else out
 
     slot.append(shortcut)
+
+
+def remember_norm_rope(slot: list[Shortcut], frame: Frame, call: RopeCall) -> None:
+    turn_q, turn_k = (
+        _prepare(frame, call._replace(xs=(x,), weights=(weight,)))
+        for x, weight in zip(call.xs, call.weights or (), strict=True)
+    )
+    if turn_q is None or turn_k is None:
+        return
+    last_offset = call.cos.shape[1] - call.xs[0].shape[2]
+    enter, leave = frame.enter, frame.leave
+
+    def shortcut(arrays: tuple[Array, ...], offset: int, out: Any) -> Any:
+        if not 0 <= offset <= last_offset:
+            return None
+        q, k, q_weight, k_weight, cos, sin = arrays
+        rows = cos[None], sin[None], offset
+        if out is None:
+            q = turn_q(enter(q), *rows, None, q_weight)
+            return leave(q), leave(turn_k(enter(k), *rows, None, k_weight))
+        if not _pair_needs_no_care(out, *arrays):
+            return None
+        turn_q(enter(q), *rows, enter(out[0]), q_weight)
+        turn_k(enter(k), *rows, enter(out[1]), k_weight)
+        return out
+
+    slot.append(shortcut)
+
+
+def _pair_needs_no_care(out: Any, q: Array, k: Array, *others: Array) -> bool:
+    # Gathering a strided k could run out of memory after out[0] has been written.
+    if type(out) is not tuple or len(out) != 2 or k.strides[-1] != k.itemsize:
+        return False
+    q_out, k_out = out
+    not_for_q = (k, *others) if q_out is q else (q, k, *others)
+    not_for_k = (q, q_out, *others) if k_out is k else (q, k, q_out, *others)
+    if not needs_no_care(q_out, q.shape, q.dtype, not_for_q):
+        return False
+    return needs_no_care(k_out, k.shape, k.dtype, not_for_k)
 
 
 def _prepare(frame: Frame, call: AttentionCall | RopeCall) -> Shortcut | None:

@@ -12,6 +12,7 @@ def without_shortcuts():
     with (
         mock.patch("portakern._attention.find_slot", return_value=None),
         mock.patch("portakern._rope.find_slot", return_value=None),
+        mock.patch("portakern._rope.find_norm_slot", return_value=None),
     ):
         yield
 

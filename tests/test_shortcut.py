@@ -163,6 +163,114 @@ def test_every_rope_option_counts(rng):
             assert_rope_as_the_long_way(x, cos, sin, **options)
 
 
+def norm_inputs(rng, leading=(2,), layout="bhsd", dtypes=("float32", "float32")):
+    """The weights normalise each head of q, and across the heads of k."""
+    axes = [(heads, 4) if layout == "bhsd" else (4, heads) for heads in (3, 2)]
+    q, k = (
+        normal(rng, (*leading, *x, 16), t) for x, t in zip(axes, dtypes, strict=True)
+    )
+    return [q, k, normal(rng, 16), normal(rng, 32), *normal(rng, (2, 9, 8))]
+
+
+def norm_the_long_way(*inputs, **options):
+    with without_shortcuts():
+        return pk.qk_norm_rope(*inputs, **options)
+
+
+def assert_pairs_same(results, expected):
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_same(actual, wanted)
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+@pytest.mark.parametrize("leading", [(), (2,)], ids=str)
+@pytest.mark.parametrize("dtypes", [("float32",) * 2, ("bfloat16", "float64")], ids=str)
+@pytest.mark.parametrize("place", ["new", "other", "own"])
+def test_qk_norm_rope_skips_the_checks(rng, leading, layout, dtypes, place):
+    pk.qk_norm_rope(*norm_inputs(rng, leading, layout, dtypes), layout=layout)
+    for offset in (0, 5):
+        inputs = norm_inputs(rng, leading, layout, dtypes)
+        expected = norm_the_long_way(*inputs, offset=offset, layout=layout)
+        own = tuple(inputs[:2])
+        out = {"new": None, "other": tuple(map(np.zeros_like, own)), "own": own}[place]
+        with mock.patch("portakern._rope.Frame", side_effect=AssertionError):
+            results = pk.qk_norm_rope(*inputs, offset=offset, layout=layout, out=out)
+        assert_pairs_same(results, expected)
+        assert out is None or (results[0] is out[0] and results[1] is out[1])
+
+
+@pytest.mark.parametrize("position", range(6))
+def test_qk_norm_rope_on_equal_shapes_in_other_memory(rng, position):
+    changes = [lambda x: x.astype(">f4"), lambda x: x.astype("f2"), np.flip]
+    changes += [lambda x: np.repeat(x, 2, axis=-1)[..., ::2], np.asfortranarray]
+    for change in [np.copy, *changes] * 2:
+        inputs = norm_inputs(rng)
+        inputs[position] = change(inputs[position])
+        assert_pairs_same(pk.qk_norm_rope(*inputs), norm_the_long_way(*inputs))
+
+
+def test_every_qk_norm_rope_option_counts(rng):
+    q, _, weight, _, cos, sin = norm_inputs(rng)
+    per_token = normal(rng, (2, 2, 4, 8))
+    for rows, options in 2 * [
+        ((cos, sin), {}),
+        (per_token, {}),
+        ((cos[:, :4], sin[:, :4]), {"rotary_dim": 8}),
+        ((cos, sin), {"interleaved": True}),
+        ((cos, sin), {"eps": 0.5}),
+        ((cos, sin), {"layout": "bshd"}),
+        ((cos, sin), {"backend": "portable"}),
+        ((cos, sin), {"positions": [3, 2, 1, 0]}),
+        ((cos, sin), {"offset": [1, 2]}),
+    ]:
+        inputs = q, -q, weight, -weight, *rows
+        expected = norm_the_long_way(*inputs, **options)
+        assert_pairs_same(pk.qk_norm_rope(*inputs, **options), expected)
+
+
+def test_a_known_qk_norm_rope_call_with_crossed_outs(rng):
+    q, _, weight, _, *rows = norm_inputs(rng)
+    for cross in (
+        lambda q, k: (k, q),
+        lambda q, k: (k, np.empty_like(k)),
+        lambda q, k: (np.empty_like(q), q),
+        lambda q, k: (q[::-1], k[::-1]),
+        lambda q, k: [q, k],
+    ):
+        inputs = q.copy(), q * q, weight, weight, *rows
+        expected = pk.qk_norm_rope(*inputs)
+        assert_pairs_same(pk.qk_norm_rope(*inputs, out=cross(*inputs[:2])), expected)
+
+
+def test_a_known_qk_norm_rope_call_with_bad_arguments(rng):
+    q, _, weight, _, cos, sin = norm_inputs(rng)
+    inputs = {"k": -q, "q_weight": weight, "k_weight": weight, "cos": cos, "sin": sin}
+    zeros, spare = np.zeros_like(pk.qk_norm_rope(q, **inputs))
+    for change, error in [
+        ({"offset": -1}, ValueError),
+        ({"offset": 6}, ValueError),
+        ({"eps": [1e-6]}, TypeError),
+        ({"k_weight": weight[1:]}, ValueError),
+        ({"k_weight": np.ma.array(weight)}, TypeError),
+        ({"out": (zeros, zeros)}, ValueError),
+        ({"out": (zeros, spare[..., 1:])}, ValueError),
+        ({"out": (zeros, None)}, TypeError),
+        ({"out": (zeros,)}, (TypeError, ValueError)),
+    ]:
+        with pytest.raises(error, match=next(iter(change))):
+            pk.qk_norm_rope(q, **{"out": (zeros, spare), **inputs, **change})
+    assert not zeros.any()
+
+
+def test_qk_norm_rope_keeps_no_array_alive(rng):
+    for _ in range(2):
+        arrays = [array.copy() for array in norm_inputs(rng)]
+        arrays += pk.qk_norm_rope(*arrays)
+        references = [weakref.ref(x) for x in arrays]
+        del arrays
+        assert not any(reference() is not None for reference in references)
+
+
 both_calls = pytest.mark.parametrize(
     ("function", "make_inputs"), [(pk.attention, qkv), (pk.rope, rope_inputs)]
 )

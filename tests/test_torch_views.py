@@ -72,6 +72,17 @@ def test_calls_do_without_pytorchs_conversions(rng, dtype):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
+def test_repeated_calls_in_place_take_the_shortcut():
+    q, k, weight, cos = map(torch.randn, [(3, 2, 8), (1, 2, 8), (8,), (2, 4)])
+    expected = pk.qk_norm_rope(q, k, weight, weight, cos, cos)
+    turned = pk.rope(expected[0], cos, cos)
+    with mock.patch("portakern._rope.Frame", side_effect=AssertionError):
+        results = pk.qk_norm_rope(q, k, weight, weight, cos, cos, out=(q, k))
+        assert pk.rope(q, cos, cos, out=q) is q is results[0]
+    torch.testing.assert_close((q, k), (turned, expected[1]), rtol=0, atol=0)
+    assert (q._version, k._version) == (2, 1)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "change",

@@ -20,22 +20,28 @@ def rope(call: RopeCall) -> Results:
     parts = zip(call.xs, call.weights or absent, call.out or absent, strict=True)
     # Whatever can fail comes first, so that a failure leaves `out` as it was.
     ready = [
-        (_Rotation(call, x, weight), *_contiguous(x, out, call.seq_major))
+        (_Rotation(call, x, weight), weight, *_contiguous(x, out, call.seq_major))
         for x, weight, out in parts
     ]
-    for rotation, x, out in ready:
-        rotation.run(x, out, call.cos, call.sin, call.offset)
+    for rotation, weight, x, out in ready:
+        rotation.run(x, out, call.cos, call.sin, call.offset, weight)
     return tuple(out for *_, out in ready)
 
 
 def prepare_rope(call: RopeCall) -> Callable[..., Array]:
-    run, seq_major = _Rotation(call, call.xs[0], None).run, call.seq_major
+    (like,) = call.weights or (None,)
+    run, seq_major = _Rotation(call, call.xs[0], like).run, call.seq_major
 
     def rotate(
-        x: Array, cos: Array, sin: Array, offset: int, out: Array | None
+        x: Array,
+        cos: Array,
+        sin: Array,
+        offset: int,
+        out: Array | None,
+        weight: Array | None = None,
     ) -> Array:
         x, out = _contiguous(x, out, seq_major)
-        run(x, out, cos, sin, offset)
+        run(x, out, cos, sin, offset, weight)
         return out
 
     return rotate
@@ -60,7 +66,8 @@ class _Rotation:
         cached = _TABLE_BYTES // (2 * pitch * real.itemsize)
         tokens = max(1, min(seq, cached, _TASK_BYTES // (heads * dim * x.itemsize)))
         flags = call.interleaved, call.inverse
-        self.options = call.positions, weight, *flags, call.eps, tokens, pitch
+        self.positions = call.positions
+        self.options = *flags, call.eps, tokens, pitch
         self.scratch = RopeScratch(
             addresses=tokens,
             cos=tokens * pitch,
@@ -72,6 +79,15 @@ class _Rotation:
         self.tasks = batch * ceil_div(seq, tokens)
         self.work = x.size * _WORK_PER_ELEMENT
 
-    def run(self, x: Array, out: Array, cos: Array, sin: Array, offset: int) -> None:
-        job = x, out, cos, sin, offset, *self.options  # a RopeJob, built faster
+    def run(
+        self,
+        x: Array,
+        out: Array,
+        cos: Array,
+        sin: Array,
+        offset: int,
+        weight: Array | None,
+    ) -> None:
+        # A plain tuple in the order of RopeJob, which is faster to build.
+        job = x, out, cos, sin, offset, self.positions, weight, *self.options
         launch(self.kernel, job, self.scratch, self.tasks, self.work)

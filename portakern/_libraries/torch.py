@@ -23,6 +23,7 @@ from portakern._libraries.torch_views import (
     PLAIN,
     as_stored,
     borrow,
+    borrow_option,
     check_storage,
     exchange,
     from_numpy,
@@ -50,7 +51,7 @@ class TorchLibrary(Library):
             views, lent = borrow(arguments), options.copy()
             for name, value in options.items():
                 if type(value) not in SCALARS:
-                    (lent[name],) = borrow([value])
+                    lent[name] = borrow_option(value, arguments, views)
         except (TypeError, RuntimeError):
             pass  # The general route takes these, or says what is wrong with them.
         else:

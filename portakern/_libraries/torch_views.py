@@ -87,14 +87,14 @@ def view_for_kernel(tensor: Array) -> NDArray[Any]:
 
 def borrow(values: Iterable[Any]) -> list[Any]:
     """View arguments' tensors in NumPy, or raise if the general route must see them."""
-    views = []
+    views, view_of = [], None
     for value in values:
         kind = type(value)
         if kind in PLAIN and value.is_cpu:
             if value.is_neg() or (value.requires_grad and torch.is_grad_enabled()):
                 raise TypeError
-            storage = value.untyped_storage()
-            view = exchange().view(value, storage, value.storage_offset())
+            view_of = view_of or exchange().view  # Other devices need not compile it.
+            view = view_of(value, value.untyped_storage(), value.storage_offset())
             if view is None:
                 raise TypeError
             views.append(view)
@@ -105,6 +105,16 @@ def borrow(values: Iterable[Any]) -> list[Any]:
         else:
             raise TypeError
     return views
+
+
+def borrow_option(value: Any, arguments: tuple[Any, ...], views: list[Any]) -> Any:
+    """Reuse an argument's view, by which a shortcut knows that a call is in place."""
+    if type(value) is tuple:
+        return tuple([borrow_option(item, arguments, views) for item in value])
+    for place, argument in enumerate(arguments):
+        if argument is value:
+            return views[place]
+    return borrow([value])[0]
 
 
 @cache
