@@ -242,6 +242,17 @@ def test_storage_freed_before_the_backward_pass_is_refused(rng, learnt_mask):
         loss.backward()
 
 
+@pytest.mark.parametrize("learnt_mask", [False, True], ids=["native", "portable"])
+def test_a_freed_gradient_is_refused(rng, learnt_mask):
+    q, k, v = own_tensors(rng)
+    mask = torch.zeros(SMALL.kv_len, requires_grad=learnt_mask)
+    out = pk.attention(q.requires_grad_(), k, v, mask=mask)
+    dout = torch.ones_like(out)
+    dout.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"a gradient, .* resized to 0"):
+        out.backward(dout)
+
+
 def escaped(transform, tensor):
     """Return a copy that was made inside a transform, and so is still wrapped."""
     kept = []
@@ -263,12 +274,18 @@ def test_tensors_that_outlive_a_transform(rng, dtype, backend):
         assert pk.attention(*wrapped, backend=backend, out=out).equal(expected)
 
 
-def test_functional_tensors_use_array_code(rng):
-    inputs = own_tensors(rng)
-    wrapped = [escaped(torch.func.functionalize, x) for x in inputs]
+@pytest.mark.parametrize("start", [0, 1])
+def test_functional_tensors_use_array_code(rng, start):
+    whole = own_tensors(rng)
+    inputs = [x[..., start:, :] for x in whole]
+    wrapped = [escaped(torch.func.functionalize, x)[..., start:, :] for x in whole]
+    assert all(native_view(x) is None for x in wrapped)
     with pytest.raises(pk.BackendError, match="functionalize"):
         pk.attention(*wrapped, backend="numba")
-    with pytest.warns(pk.FallbackWarning, match="functionalize"):
+    with (
+        mock.patch("portakern._dispatch._reported", set()),
+        pytest.warns(pk.FallbackWarning, match="functionalize"),
+    ):
         out = pk.attention(*wrapped)
     assert out.equal(pk.attention(*inputs, backend="portable"))
 

@@ -132,6 +132,8 @@ def _backward(ctx: Any, douts: list[torch.Tensor]) -> tuple[Any, ...]:
     for tensor in saved:  # Its storage may have been freed since.
         if tensor is not None:
             _library().accept("a saved tensor", tensor)
+    for dout in douts:
+        _library().accept("a gradient", dout)
     with without_autocast(douts[0]):
         gradients = ctx.pullback(saved, tuple(douts))
     return gradients, *ctx.no_gradients, None, None

@@ -54,7 +54,8 @@ def view(links: int, arguments: int, count: int) -> int:
     rank, code = rank_and_code & _C_INT, rank_and_code >> 32
     data, shape = read(described, _DATA), read(described, _SHAPE)
     strides, itemsize = stack_words(rank), _itemsize(code)
-    needed = (_integer(read(arguments, 2)) + 1) * itemsize
+    skipped = _integer(read(arguments, 2)) * itemsize
+    needed = skipped + itemsize
     for axis in range(rank):
         stride = read(read(described, _STEPS), axis) * itemsize
         write(strides, axis, stride)
@@ -65,8 +66,8 @@ def view(links: int, arguments: int, count: int) -> int:
         return 0
     dtype = _dict_get(_item(links, _DTYPES), key)
     _drop(key)
-    # Given no data, NumPy would allocate some.
-    if not dtype or not data or needed > _length(storage):
+    # A tensor with no memory has a null address, to which its offset may be added.
+    if not dtype or not data or data == skipped or needed > _length(storage):
         return _held(_item(links, _NONE))
 
     new_array, kind = _address(links, _NEW_ARRAY), _item(links, _NDARRAY)
