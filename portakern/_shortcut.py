@@ -102,10 +102,8 @@ def remember_rope(slot: list[Shortcut], frame: Frame, call: RopeCall) -> None:
     ) -> Array | None:
         if not 0 <= offset <= last_offset:
             return None
-        if out is not None:
-            others = (cos, sin) if out is x else (x, cos, sin)
-            if not needs_no_care(out, x.shape, x.dtype, others):
-                return None
+        if out is not None and not _can_rotate_into(out, x, (cos, sin)):
+            return None
         if canonical:
             return run(x, cos[None], sin[None], offset, out)
         view = None if out is None else frame.enter(out)
@@ -147,11 +145,14 @@ def _pair_needs_no_care(out: Any, q: Array, k: Array, *others: Array) -> bool:
     if type(out) is not tuple or len(out) != 2 or k.strides[-1] != k.itemsize:
         return False
     q_out, k_out = out
-    not_for_q = (k, *others) if q_out is q else (q, k, *others)
-    not_for_k = (q, q_out, *others) if k_out is k else (q, k, q_out, *others)
-    if not needs_no_care(q_out, q.shape, q.dtype, not_for_q):
+    if not _can_rotate_into(q_out, q, (k, *others)):
         return False
-    return needs_no_care(k_out, k.shape, k.dtype, not_for_k)
+    return _can_rotate_into(k_out, k, (q, q_out, *others))
+
+
+def _can_rotate_into(out: Array, x: Array, others: tuple[Array, ...]) -> bool:
+    """RoPE's destination may be its own input, but may not merely overlap it."""
+    return needs_no_care(out, x.shape, x.dtype, others if out is x else (x, *others))
 
 
 def _prepare(frame: Frame, call: AttentionCall | RopeCall) -> Shortcut | None:

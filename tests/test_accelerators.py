@@ -98,23 +98,27 @@ def check_jax(rng, backend, kind=None, transform=lambda function: function):
     assert_gradients(kind, results, dout, *inputs, **OPTIONS)
 
 
-@pytest.mark.parametrize("protocol", [True, False])
-def test_tensors_reach_cupy_on_torchs_current_stream(rng, monkeypatch, protocol):
+@pytest.fixture
+def stream(monkeypatch):
+    """Stand in for PyTorch's current CUDA stream."""
     stream = SimpleNamespace(cuda_stream=7)
-    if protocol:
-        stream.__cuda_stream__ = lambda: (0, 7)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    return stream
+
+
+@pytest.mark.parametrize("protocol", [True, False])
+def test_tensors_reach_cupy_on_torchs_current_stream(rng, stream, protocol):
+    if protocol:
+        stream.__cuda_stream__ = lambda: (0, 7)
     with borrowed_gpu() as log, pretend(TORCH, "cupy"):
         check_torch(rng, "cupy")
     events = [event for event in log if event != "returned"]
     assert events[:7] == [stream if protocol else 7, *["lent"] * 5, "left"]
 
 
-def test_a_lazily_negated_tensor_keeps_its_sign_in_cupy(rng, monkeypatch):
-    stream = SimpleNamespace(cuda_stream=7)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+@pytest.mark.usefixtures("stream")
+def test_a_lazily_negated_tensor_keeps_its_sign_in_cupy(rng):
     q, k, v = map(to_torch, cases.qkv(rng, SHAPE))
     negated = torch.complex(v, -v).conj().imag
     assert negated.is_neg()
@@ -124,10 +128,8 @@ def test_a_lazily_negated_tensor_keeps_its_sign_in_cupy(rng, monkeypatch):
     assert torch.equal(*results)
 
 
-def test_a_tensor_with_freed_storage_never_reaches_cupy(rng, monkeypatch):
-    stream = SimpleNamespace(cuda_stream=7)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+@pytest.mark.usefixtures("stream")
+def test_a_tensor_with_freed_storage_never_reaches_cupy(rng):
     q, k, v = (to_torch(x).clone() for x in cases.qkv(rng, SHAPE))
     v.untyped_storage().resize_(0)
     with (

@@ -262,15 +262,6 @@ def test_a_known_qk_norm_rope_call_with_bad_arguments(rng):
     assert not zeros.any()
 
 
-def test_qk_norm_rope_keeps_no_array_alive(rng):
-    for _ in range(2):
-        arrays = [array.copy() for array in norm_inputs(rng)]
-        arrays += pk.qk_norm_rope(*arrays)
-        references = [weakref.ref(x) for x in arrays]
-        del arrays
-        assert not any(reference() is not None for reference in references)
-
-
 both_calls = pytest.mark.parametrize(
     ("function", "make_inputs"), [(pk.attention, qkv), (pk.rope, rope_inputs)]
 )
@@ -324,11 +315,15 @@ def test_a_known_call_with_a_bad_out(rng, function, make_inputs):
     assert not zeros.any()
 
 
-@both_calls
+@pytest.mark.parametrize(
+    ("function", "make_inputs"),
+    [(pk.attention, qkv), (pk.rope, rope_inputs), (pk.qk_norm_rope, norm_inputs)],
+)
 def test_no_array_is_kept_alive(rng, function, make_inputs):
     for _ in range(2):
         arrays = [array.copy() for array in make_inputs(rng)]
-        arrays.append(function(*arrays))
+        results = function(*arrays)
+        arrays += results if type(results) is tuple else [results]
         references = [weakref.ref(x) for x in arrays]
-        del arrays
+        del arrays, results
         assert not any(reference() is not None for reference in references)

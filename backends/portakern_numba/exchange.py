@@ -80,9 +80,9 @@ def prepare_exchange(exchange_api: object) -> Exchange:
     return Exchange(_builtin(b"view", view, links), _builtin(b"adopt", adopt, links))
 
 
-def _code(kind: int, bits: int, lanes: int = 1) -> int:
-    """Return a DLDataType's four bytes as one number."""
-    return kind | (bits << 8) | (lanes << 16)
+def _code(kind: int, bits: int) -> int:
+    """Return a DLDataType's four bytes as one number. Tensors have one lane."""
+    return kind | (bits << 8) | (1 << 16)
 
 
 def _builtin(name: bytes, code: int, links: ExchangeLinks) -> Any:

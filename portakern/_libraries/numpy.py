@@ -1,6 +1,5 @@
 """The adapter for NumPy arrays."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from portakern._dispatch import dispatch, execute
 from portakern._libraries.base import Library
 
 
-@cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
         return np.dtype(name)

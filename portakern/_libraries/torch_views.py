@@ -27,7 +27,6 @@ from portakern._libraries.numpy import numpy_dtype
 from portakern._records import SCALARS
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_INT16 = np.dtype(np.int16)
 
 
 def as_stored(tensor: Array) -> Array:
@@ -66,7 +65,7 @@ def to_numpy(tensor: Array) -> NDArray[Any]:
 
 def from_numpy(array: NDArray[Any]) -> Array:
     if array.itemsize == 2 and dtype_name(array) == "bfloat16":
-        return torch.from_numpy(array.view(_INT16)).view(bfloat16)
+        return torch.from_numpy(array.view(np.int16)).view(bfloat16)
     return torch.from_numpy(array)
 
 
