@@ -24,7 +24,7 @@ bench: .venv/tools
 	$(BIN)/python -m benches -s all --json docs/results/cpu.json
 	$(BIN)/python -m benches.report
 
-.venv/installed: setup.cfg
+.venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(PIP) --upgrade pip
 	$(PIP) --editable .

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benches.workload import Array, Workload
-from portakern._check import TOLERANCES, row_error
+from portakern._selfcheck.runner import TOLERANCES, row_error
 
 INDEX_AGREEMENT = 0.999
 _GRADIENT_FACTOR = 3

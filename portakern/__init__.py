@@ -1,18 +1,18 @@
 """Fast transformer kernels for plain arrays."""
 
-from portakern._attention import attention
-from portakern._backward import attention_backward
+from portakern._arguments.key_range import packed_key_range
 from portakern._dispatch import BackendError, FallbackWarning, available_backends
-from portakern._indexer import lightning_indexer
-from portakern._key_range import packed_key_range
-from portakern._merge import merge_attention
-from portakern._rope import qk_norm_rope, rope
-from portakern._rope_tables import (
+from portakern._ops.attention import attention
+from portakern._ops.backward import attention_backward
+from portakern._ops.indexer import lightning_indexer
+from portakern._ops.merge import merge_attention
+from portakern._ops.rope import qk_norm_rope, rope
+from portakern._ops.sparse import sparse_attention
+from portakern._tables.rope import (
     axial_rope_tables,
     rope_tables,
     rope_tables_from_config,
 )
-from portakern._sparse import sparse_attention
 from portakern._threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"

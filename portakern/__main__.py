@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import portakern
-from portakern._check import check
 from portakern._contract import DeclinedError
 from portakern._dispatch import MODULES, load
+from portakern._selfcheck.runner import check
 
 
 def main(argv: Sequence[str] | None = None) -> int:

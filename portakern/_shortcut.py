@@ -12,6 +12,8 @@ from typing import Any, cast
 
 from numpy import ndarray
 
+from portakern._arguments.destination import needs_no_care
+from portakern._arguments.frame import Frame
 from portakern._contract import (
     Array,
     AttentionCall,
@@ -19,9 +21,7 @@ from portakern._contract import (
     PreparingBackend,
     RopeCall,
 )
-from portakern._destination import needs_no_care
 from portakern._dispatch import is_empty, load
-from portakern._frame import Frame
 
 Shortcut = Callable[..., Any]
 

@@ -10,9 +10,9 @@ from portakern._dispatch import OPERATIONS, load
 def without_shortcuts():
     """Send repeated calls the long way too, where they can be seen."""
     with (
-        mock.patch("portakern._attention.find_slot", return_value=None),
-        mock.patch("portakern._rope.find_slot", return_value=None),
-        mock.patch("portakern._rope.find_norm_slot", return_value=None),
+        mock.patch("portakern._ops.attention.find_slot", return_value=None),
+        mock.patch("portakern._ops.rope.find_slot", return_value=None),
+        mock.patch("portakern._ops.rope.find_norm_slot", return_value=None),
     ):
         yield
 

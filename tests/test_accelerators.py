@@ -18,7 +18,7 @@ import torch
 
 import portakern as pk
 from portakern._libraries.jax import LIBRARY as JAX
-from portakern._libraries.torch import LIBRARY as TORCH
+from portakern._libraries.torch.adapter import LIBRARY as TORCH
 from tests import cases, oracle
 from tests.accuracy import assert_rows_close, tolerance
 from tests.cases import Shape
@@ -65,7 +65,7 @@ def borrowed_gpu():
     cupy = SimpleNamespace(cuda=cuda, from_dlpack=from_dlpack)
     with (
         emulate() as machine,
-        mock.patch("portakern._libraries.torch.import_cupy", return_value=cupy),
+        mock.patch("portakern._libraries.torch.adapter.import_cupy", return_value=cupy),
         mock.patch("portakern._libraries.jax.import_cupy", return_value=cupy),
     ):
         yield log

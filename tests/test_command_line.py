@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from portakern import _check, _dispatch
+from portakern import _dispatch
 from portakern.__main__ import main
 from portakern._contract import DeclinedError
+from portakern._selfcheck import runner as _check
 
 OPERATIONS = list(_dispatch.OPERATIONS.values())
 

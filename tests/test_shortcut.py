@@ -38,7 +38,7 @@ def test_a_repeat_skips_the_checks(rng, leading, length, layout, return_lse):
     with without_shortcuts():
         expected = pk.attention(*second, **options)
     kept = pk.attention(*first, **options)
-    with mock.patch("portakern._attention.Frame", side_effect=AssertionError):
+    with mock.patch("portakern._ops.attention.Frame", side_effect=AssertionError):
         results = pk.attention(*second, **options)
     np.testing.assert_equal(results, expected)
     with without_shortcuts():
@@ -123,7 +123,7 @@ def test_rope_skips_the_checks_at_any_offset(rng, leading, layout):
     first, second = (rope_inputs(rng, (*leading, 4, 16)) for _ in range(2))
     pk.rope(*first, layout=layout)
     for offset in range(6):
-        with mock.patch("portakern._rope.Frame", side_effect=AssertionError):
+        with mock.patch("portakern._ops.rope.Frame", side_effect=AssertionError):
             result = pk.rope(*second, offset=offset, layout=layout)
         with without_shortcuts():
             assert_same(result, pk.rope(*second, offset=offset, layout=layout))
@@ -193,7 +193,7 @@ def test_qk_norm_rope_skips_the_checks(rng, leading, layout, dtypes, place):
         expected = norm_the_long_way(*inputs, offset=offset, layout=layout)
         own = tuple(inputs[:2])
         out = {"new": None, "other": tuple(map(np.zeros_like, own)), "own": own}[place]
-        with mock.patch("portakern._rope.Frame", side_effect=AssertionError):
+        with mock.patch("portakern._ops.rope.Frame", side_effect=AssertionError):
             results = pk.qk_norm_rope(*inputs, offset=offset, layout=layout, out=out)
         assert_pairs_same(results, expected)
         assert out is None or (results[0] is out[0] and results[1] is out[1])
@@ -275,7 +275,7 @@ def test_a_repeat_writes_a_slice_of_a_cache(rng, name, shape, layout):
     call = partial(getattr(pk, name), *inputs, layout=layout)
     cache = np.zeros((*shape[:-2], 9, 16), np.float32)
     call(out=cache[..., :4, :])
-    with mock.patch(f"portakern._{name}.Frame", side_effect=AssertionError):
+    with mock.patch(f"portakern._ops.{name}.Frame", side_effect=AssertionError):
         out = cache[..., 5:, :]
         assert call(out=out) is out
     assert_same(out, cache[..., :4, :])

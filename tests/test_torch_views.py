@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import portakern as pk
 from portakern._libraries.numpy import numpy_dtype
-from portakern._libraries.torch_views import check_storage, exchange, view_for_kernel
+from portakern._libraries.torch.views import check_storage, exchange, view_for_kernel
 from tests.cases import SMALL, qkv
 from tests.targets import DTYPES, to_torch
 
@@ -76,7 +76,7 @@ def test_repeated_calls_in_place_take_the_shortcut():
     q, k, weight, cos = map(torch.randn, [(3, 2, 8), (1, 2, 8), (8,), (2, 4)])
     expected = pk.qk_norm_rope(q, k, weight, weight, cos, cos)
     turned = pk.rope(expected[0], cos, cos)
-    with mock.patch("portakern._rope.Frame", side_effect=AssertionError):
+    with mock.patch("portakern._ops.rope.Frame", side_effect=AssertionError):
         results = pk.qk_norm_rope(q, k, weight, weight, cos, cos, out=(q, k))
         assert pk.rope(q, cos, cos, out=q) is q is results[0]
     torch.testing.assert_close((q, k), (turned, expected[1]), rtol=0, atol=0)

@@ -19,7 +19,7 @@ _ADAPTERS = {
     "cupy": "cupy",
     "jax": "jax",
     "jaxlib": "jax",
-    "dask": "dask",
+    "dask": "dask.adapter",
 }
 
 BY_TYPE: dict[type, Library] = {}
@@ -51,7 +51,7 @@ def _adapt(value: object) -> Library | None:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         # torch.compile can follow an import statement, but not importlib.
-        from portakern._libraries.torch import LIBRARY
+        from portakern._libraries.torch.adapter import LIBRARY
 
         return LIBRARY
     if not array_api_compat.is_array_api_obj(value):

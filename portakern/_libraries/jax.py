@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from portakern._contract import Array, Call, DeclinedError, IndexerCall, Results
 from portakern._dispatch import execute, load
-from portakern._gradients import Pullback, form_of
 from portakern._libraries.base import Library, import_cupy
+from portakern._libraries.gradients import Pullback, form_of
 from portakern._libraries.numpy import numpy_dtype
 from portakern._records import arrays_in, lead_array, map_arrays, with_arrays
 from portakern._results import complete, expected_results

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from portakern._attention import attention
 from portakern._contract import Array
+from portakern._ops.attention import attention
 
 __all__ = ["register"]
 

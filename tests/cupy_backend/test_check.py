@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from portakern import _check
 from portakern.__main__ import main
+from portakern._selfcheck import runner as _check
 from tests.cupy_backend.emulator import emulate
 from tests.cupy_backend.emulator.machine import Namespace
 

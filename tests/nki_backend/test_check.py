@@ -1,6 +1,6 @@
 """``python -m portakern check`` is how the owner of a device verifies the kernels."""
 
-from portakern._check import check
+from portakern._selfcheck.runner import check
 from tests.nki_backend.targets import open_model
 
 

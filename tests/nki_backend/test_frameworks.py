@@ -17,7 +17,7 @@ import torch
 import portakern as pk
 from portakern import _dispatch
 from portakern._libraries.jax import LIBRARY as JAX
-from portakern._libraries.torch import LIBRARY as TORCH
+from portakern._libraries.torch.adapter import LIBRARY as TORCH
 from tests import cases, checks
 from tests.cases import Shape, backward_inputs, indexer_inputs, normal, qkv, tables
 from tests.nki_backend.targets import TARGET
@@ -39,7 +39,7 @@ def neuron(request, chip):
         mock.patch.object(library, "host_view", return_value=None),
         mock.patch.object(library, "footprint", return_value=None),
         # As for any tensor on a device, NumPy cannot borrow its memory.
-        mock.patch("portakern._libraries.torch.borrow", side_effect=TypeError),
+        mock.patch("portakern._libraries.torch.adapter.borrow", side_effect=TypeError),
         mock.patch.object(_dispatch, "_reported", set()),
     ):
         operations = (*TARGET.operations, "sparse_attention")

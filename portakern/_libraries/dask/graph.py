@@ -1,0 +1,161 @@
+"""Write an operation's tasks, and present their results as Dask arrays."""
+
+# mypy: allow-untyped-calls
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
+
+from portakern._contract import Array
+from portakern._libraries import NUMPY
+from portakern._libraries.dask.grid import Cuts, Index, lengths
+from portakern._libraries.numpy import numpy_dtype
+from portakern._records import arrays_in, map_arrays
+from portakern._threads import thread_limit
+
+# Partial results wait in memory until this many neighbours can be combined.
+FAN_IN = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Stands for a chunk of an argument, until a task is given its values."""
+
+    key: tuple[str | int, ...]
+    argument: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def accept(self, values: Array) -> Array:
+        """Check the values, which Dask does not: kernels have no bounds checks."""
+        values = NUMPY.accept(self.argument, values)
+        if values.shape != self.shape or values.dtype != self.dtype:
+            error = TypeError if values.shape == self.shape else ValueError
+            raise error(
+                f"a chunk of {self.argument} must be as its Dask array declares, "
+                f"{self.dtype} of shape {self.shape}, got {values.dtype} of shape "
+                f"{values.shape}; correct the chunks= or dtype= that made the array"
+            )
+        return values
+
+
+class Chunks:
+    """An optional argument, cut to a grid. Axes of size 1 broadcast."""
+
+    def __init__(self, argument: str, array: Array | None) -> None:
+        self._argument, self._array = argument, array
+
+    def __getitem__(self, index: Index) -> Chunk | None:
+        array = self._array
+        if array is None:
+            return None
+        index += (0,) * (array.ndim - len(index))
+        index = tuple(
+            min(i, n - 1) for i, n in zip(index, array.numblocks, strict=True)
+        )
+        shape = tuple(sizes[i] for i, sizes in zip(index, array.chunks, strict=True))
+        return Chunk((array.name, *index), self._argument, shape, array.dtype)
+
+
+class Output(NamedTuple):
+    """A result of a call, whose chunks some tasks give."""
+
+    name: str
+    results: Mapping[Index, TaskRef]
+    axes: Sequence[Cuts]
+    tail: tuple[int, ...]  # the sizes of the axes that follow, in one chunk each
+    dtype: str
+    item: int = 0  # its place in the tuple that each task gives
+
+
+class Graph:
+    """The tasks of one call. `identity` is everything that its results depend on."""
+
+    def __init__(self, operation: str, *identity: object) -> None:
+        self._operation = operation
+        self._token = tokenize(operation, *map_arrays(_with_strides, identity))
+        self._tasks: dict[Any, Task] = {}
+        self._inputs: list[Array] = []
+
+    def cut(self, argument: str, array: Array | None, axes: Sequence[Cuts]) -> Chunks:
+        """Cut an argument's leading axes, and leave the others whole."""
+        if array is None:
+            return Chunks(argument, None)
+        chunks: list[tuple[int, ...]] = [(size,) for size in array.shape]
+        for axis, cuts in enumerate(axes):
+            if array.shape[axis] == cuts[-1]:
+                chunks[axis] = lengths(cuts)
+        if array.size == 0:  # Dask does not rechunk these.
+            array = da.empty(array.shape, dtype=array.dtype, chunks=tuple(chunks))
+        elif isinstance(array, np.ndarray):
+            array = da.from_array(array, chunks=tuple(chunks))
+        else:
+            array = array.rechunk(tuple(chunks), method="tasks")
+        self._inputs.append(array)
+        return Chunks(argument, array)
+
+    def task(self, step: str, function: Callable[..., Any], *arguments: Any) -> TaskRef:
+        """Add a task. Its arguments are nests of tuples, `Chunk` and other tasks."""
+        key = (self._name(step), len(self._tasks))
+        inputs = [TaskRef(source.key) for source in arrays_in(arguments)]
+        self._tasks[key] = Task(key, partial(_run, function, arguments), *inputs)
+        return TaskRef(key)
+
+    def combine(
+        self, step: str, function: Callable[..., Any], parts: Sequence[Any]
+    ) -> Any:
+        """Reduce parts to one by a fixed tree, which keeps their order."""
+        while len(parts) > 1:
+            groups = (parts[i : i + FAN_IN] for i in range(0, len(parts), FAN_IN))
+            parts = [
+                self.task(step, function, *group) if len(group) > 1 else group[0]
+                for group in groups
+            ]
+        return parts[0]
+
+    def arrays(self, *outputs: Output) -> tuple[Array, ...]:
+        """Finish the graph, and give it out as one array for each output."""
+        name = self._name("tasks")
+        tasks = HighLevelGraph.from_collections(name, self._tasks, self._inputs)
+        return tuple(self._array(tasks, name, output) for output in outputs)
+
+    def _array(self, tasks: HighLevelGraph, tasks_name: str, output: Output) -> Array:
+        name = self._name(output.name)
+        layer: dict[Any, Task] = {}
+        for index, result in output.results.items():
+            key: Any = (name, *index, *(0,) * len(output.tail))
+            layer[key] = Task(key, operator.itemgetter(output.item), result)
+        graph = HighLevelGraph(
+            {**tasks.layers, name: layer}, {**tasks.dependencies, name: {tasks_name}}
+        )
+        chunks = (*map(lengths, output.axes), *((size,) for size in output.tail))
+        meta = np.empty((0,) * len(chunks), numpy_dtype(output.dtype))
+        return da.Array(graph, name, chunks, meta=meta)
+
+    def _name(self, step: str) -> str:
+        return f"{self._operation}_{step}-{self._token}"
+
+
+def _with_strides(array: Array) -> object:
+    """Dask hashes memory in its own order, and so confuses a mask with ``mask.T``."""
+    return (array, array.strides) if isinstance(array, np.ndarray) else array
+
+
+def _run(function: Callable[..., Any], arguments: tuple[Any, ...], *inputs: Any) -> Any:
+    supply = iter(inputs)
+
+    def resolve(source: Chunk | TaskRef) -> Any:
+        value = next(supply)
+        return source.accept(value) if isinstance(source, Chunk) else value
+
+    # Dask gives each task one core. Infinities and NaN are ordinary values here.
+    with thread_limit(1), np.errstate(all="ignore"):
+        return function(*map_arrays(resolve, arguments))

@@ -1,0 +1,1 @@
+"""PyTorch: the adapter, the custom operator, and views of tensors."""

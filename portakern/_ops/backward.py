@@ -1,0 +1,107 @@
+"""The public call for attention's gradients."""
+
+from portakern._arguments.frame import Frame, Layout
+from portakern._arguments.key_range import Bounds, Window, lower_key_range
+from portakern._arguments.operands import check_keys, check_scoring, check_values
+from portakern._contract import Array, BackwardCall, dtype_name
+from portakern._dispatch import check_backend
+from portakern._entry import entry_point
+from portakern._libraries.batching import run_batched
+
+
+@entry_point
+def attention_backward(
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    *,
+    dlse: Array | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: Array | int | None = None,
+    key_range: Bounds | None = None,
+    mask: Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    layout: Layout = "bhsd",
+    backend: str | None = None,
+) -> tuple[Array, Array, Array]:
+    """Compute the gradients of `attention` with respect to `q`, `k` and `v`.
+
+    The probabilities are recomputed from `lse`, a tile at a time. Sinks need no
+    argument, because `lse` carries them. Their own gradient is
+    ``-sum(exp(sink - lse) * delta)`` over the batch and the queries, where
+    ``delta = sum(dout * out, -1) - dlse``.
+
+    Parameters
+    ----------
+    dout : array, shaped like `out`
+        The gradient of the loss with respect to `out`.
+    q, k, v : arrays
+        The inputs of the forward call.
+    out, lse : arrays
+        Its results, from ``return_lse=True``. With half-precision `q`, a float32
+        `out` gives more accurate gradients.
+    dlse : array, shaped like `lse`, optional
+        The gradient of the loss with respect to `lse`.
+    causal, window, q_offset, key_range, mask, scale, softcap, layout
+        The options of the forward call.
+    backend : str, optional
+        As in `attention`.
+
+    Returns
+    -------
+    dq, dk, dv : arrays
+        Shaped and typed like `q`, `k` and `v`. ``dk`` and ``dv`` are summed over
+        each group of query heads.
+
+    Examples
+    --------
+    >>> q = k = np.zeros((2, 4))
+    >>> v = np.ones((2, 1))
+    >>> out, lse = pk.attention(q, k, v, causal=True, return_lse=True)
+    >>> dq, dk, dv = pk.attention_backward(
+    ...     np.ones_like(out), q, k, v, out, lse, causal=True
+    ... )
+    >>> dv
+    array([[1.5],
+           [0.5]])
+    """
+    check_backend(backend)
+    with Frame("q", q, layout) as frame:
+        q, k = frame.lead, check_keys(frame, k)
+        v = check_values(frame, k, v)
+        q_len, kv_len = q.shape[-2], k.shape[-2]
+        keys = lower_key_range(
+            frame, q_len, kv_len, causal, window, q_offset, key_range
+        )
+        shape = (*q.shape[:-1], v.shape[-1])
+        call = BackwardCall(
+            q,
+            k,
+            v,
+            check_scoring(frame, kv_len, keys, mask, scale, softcap),
+            result=_like_result(frame, "out", out, shape),
+            dout=_like_result(frame, "dout", dout, shape),
+            lse=frame.per_query("lse", lse),
+            dlse=None if dlse is None else frame.per_query("dlse", dlse),
+            unrounded=False,
+            seq_major=frame.seq_major,
+        )
+        dq, dk, dv = run_batched(frame.library, call, frame.batch, backend)
+        return frame.leave(dq), frame.leave(dk), frame.leave(dv)
+
+
+def _like_result(
+    frame: Frame, name: str, array: Array, shape: tuple[int, ...]
+) -> Array:
+    array = frame.main(name, array)
+    if array.shape != shape:
+        raise ValueError(
+            f"{name} must have the shape of attention's result, "
+            f"{frame.caller_shape(shape)}, got {frame.caller_shape(array.shape)}"
+        )
+    return array if dtype_name(array) == frame.dtype else frame.summable(array)

@@ -1,0 +1,97 @@
+"""``python -m portakern check``: run the built-in cases, and judge the results."""
+
+import importlib
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from portakern._contract import LOWEST, Array, sum_dtype
+from portakern._dispatch import BackendError
+from portakern._libraries import library_of
+from portakern._selfcheck.cases import CASES, SHAPES, Case, Inputs, make_inputs
+
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+_NKI_FLOAT32_TOLERANCE = 3e-4
+_UNSUPPORTED = {"nki": {"float64", "sparse_attention"}}
+_REPEATS = 3
+_LINE = "{:20} {:8} {:9} {:>8} {:>8} {:>10} {:>12}  {}"
+
+
+def check(backends: Sequence[str]) -> bool:
+    """Print a table for each back end, and return whether all of them passed."""
+    passed = True
+    for backend in backends:
+        print(f"\nChecking {backend}. First calls may pause to compile.")
+        titles = "error", "limit", "time", "plain arrays"
+        print(_LINE.format("operation", "shape", "dtype", *titles, "").rstrip())
+        verdicts = Counter(
+            _check_case(backend, *labels) for labels in product(CASES, SHAPES, LOWEST)
+        )
+        counts = (f"{count} {verdict}" for verdict, count in verdicts.items())
+        print(f"{backend}: {', '.join(counts)}")
+        passed &= verdicts.keys() <= {"ok", "unsupported"}
+    print("\nPassed." if passed else "\nFAILED.")
+    return passed
+
+
+def _check_case(backend: str, operation: str, shape: str, dtype: str) -> str:
+    case, inputs = CASES[operation], make_inputs(shape, dtype)
+    xp = importlib.import_module("cupy" if backend == "cupy" else "numpy")
+    ours = partial(case.call, _convert(inputs, xp), backend)
+    try:
+        results = [library_of("result", x).to_host(x) for x in ours()]
+    except BackendError as reason:
+        # A kernel that fails to compile declines too, and that must not pass.
+        expected = {operation, dtype} & _UNSUPPORTED.get(backend, set())
+        verdict = "unsupported" if expected else "DECLINED"
+        print(f"{operation:20} {shape:8} {dtype:9} {verdict}: {reason}")
+        return verdict
+
+    error = _error(case, _convert(inputs, np, "float64"), results)
+    limit = TOLERANCES[dtype] * case.leniency
+    if (backend, dtype) == ("nki", "float32"):
+        limit = _NKI_FLOAT32_TOLERANCE * case.leniency
+    verdict = "ok" if error <= limit else "MISMATCH"
+    plain = partial(case.formula, xp, _convert(inputs, xp, sum_dtype(dtype)))
+    times = (f"{_best_time(call, xp) * 1e3:.3f} ms" for call in (ours, plain))
+    errors = f"{error:.1e}", f"{limit:.1e}"
+    print(_LINE.format(operation, shape, dtype, *errors, *times, verdict), flush=True)
+    return verdict
+
+
+def _convert(inputs: Inputs, xp: Any, float_dtype: str | None = None) -> Inputs:
+    return Inputs._make(
+        xp.asarray(x.astype(float_dtype) if float_dtype and x.dtype.kind != "i" else x)
+        for x in inputs
+    )
+
+
+def _error(case: Case, exact: Inputs, results: Sequence[Array]) -> float:
+    pairs = zip(case.comparable(exact, results), case.formula(np, exact), strict=True)
+    # Unlike Python's max, NumPy's passes a NaN on.
+    return float(np.max([row_error(*pair) for pair in pairs]))
+
+
+def row_error(result: Array, expected: Array) -> float:
+    """Return the worst row's error, over its norm or a typical one if that is more."""
+    if result.shape != expected.shape:
+        return np.inf
+    norms = np.linalg.norm(expected, axis=-1)
+    misses = np.linalg.norm(result.astype(expected.dtype) - expected, axis=-1)
+    return float(np.max(misses / np.maximum(norms, np.sqrt(np.mean(norms**2)))))
+
+
+def _best_time(call: Callable[[], object], xp: Any) -> float:
+    times = []
+    for _ in range(_REPEATS):
+        start = time.perf_counter()
+        call()
+        if xp is not np:
+            xp.cuda.get_current_stream().synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,1 @@
+"""Build RoPE's tables, also from a model's config."""
