@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 import portakern as pk
 from benches.timing import settle
 from portakern._dispatch import load
-from portakern_numba import probes
+from portakern_numba.launch import probes
 
 _PACKAGES = ("numpy", "numba", "torch", "onnxruntime")
 _FIRST_TRIES = 10

@@ -6,7 +6,7 @@ import pytest
 from portakern import _dispatch
 from portakern.__main__ import main
 from portakern._contract import DeclinedError
-from portakern._selfcheck import runner as _check
+from portakern._selfcheck import runner
 
 OPERATIONS = list(_dispatch.OPERATIONS.values())
 
@@ -18,8 +18,8 @@ def decline(*_):
 @pytest.fixture
 def portable(monkeypatch):
     """The portable back end, with `check` cut down to one dtype and no repeats."""
-    monkeypatch.setattr(_check, "LOWEST", ["float32"])
-    monkeypatch.setattr(_check, "_REPEATS", 1)
+    monkeypatch.setattr(runner, "LOWEST", ["float32"])
+    monkeypatch.setattr(runner, "_REPEATS", 1)
     return _dispatch.load("portable")
 
 
@@ -73,7 +73,7 @@ def test_a_declined_call_fails_unless_it_is_a_known_gap(portable, monkeypatch, c
     monkeypatch.setattr(portable, "sparse_attention", decline)
     assert main(["check", "--backend", "portable"]) == 1
     assert "portable: 12 ok, 2 DECLINED" in capsys.readouterr().out
-    monkeypatch.setitem(_check._UNSUPPORTED, "portable", {"sparse_attention"})
+    monkeypatch.setitem(runner._UNSUPPORTED, "portable", {"sparse_attention"})
     assert main(["check", "--backend", "portable"]) == 0
 
 

@@ -62,7 +62,7 @@ def test_the_wheel_holds_every_package_and_nothing_else(wheel):
         for path in package.rglob(pattern)
     }
     assert {f"{package.name}/py.typed" for package in PACKAGES} <= held
-    assert "portakern_cupy/csrc/attention.cu" in held
+    assert "portakern_cupy/kernels/attention.cu" in held
 
 
 @pytest.mark.parametrize("source", ["wheel", "git URL"])

@@ -1,15 +1,15 @@
 """The CuPy back end: CUDA kernels that NVRTC compiles on first use.
 
-The kernels are in ``csrc``. On this side, ``_tiling`` chooses their sizes, one
-module for each operation fills in their arguments, and ``_gpu`` talks to CuPy.
+The CUDA source is in ``kernels``. `launch` chooses the tiles and fills in the structs
+of `jobs`, and `runtime` talks to CuPy.
 """
 
-from portakern_cupy._attention import attention
-from portakern_cupy._backward import attention_backward
-from portakern_cupy._gpu import describe
-from portakern_cupy._indexer import lightning_indexer
-from portakern_cupy._rope import rope
-from portakern_cupy._sparse import sparse_attention
+from portakern_cupy.launch.attention import attention
+from portakern_cupy.launch.backward import attention_backward
+from portakern_cupy.launch.indexer import lightning_indexer
+from portakern_cupy.launch.rope import rope
+from portakern_cupy.launch.sparse import sparse_attention
+from portakern_cupy.runtime.gpu import describe
 
 __all__ = [
     "attention",

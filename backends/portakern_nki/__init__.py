@@ -13,8 +13,8 @@ from portakern._contract import (
     RopeCall,
     SparseCall,
 )
-from portakern_nki._installation import describe as describe
-from portakern_nki._installation import require_nki
+from portakern_nki.runtime.installation import describe as describe
+from portakern_nki.runtime.installation import require_nki
 
 
 def rope(call: RopeCall) -> Results:

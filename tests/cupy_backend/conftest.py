@@ -5,7 +5,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from portakern_cupy import _gpu, _job
+from portakern_cupy.runtime import gpu as _gpu
+from portakern_cupy.runtime import job as _job
 from tests.cupy_backend import targets
 from tests.cupy_backend.emulator import FEW_PROCESSORS, GPUS
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from portakern.__main__ import main
-from portakern._selfcheck import runner as _check
+from portakern._selfcheck import runner
 from tests.cupy_backend.emulator import emulate
 from tests.cupy_backend.emulator.machine import Namespace
 
@@ -15,8 +15,8 @@ COMMAND = ["check", "--backend", "cupy"]
 @pytest.fixture
 def machine(monkeypatch):
     """One dtype and no repeats, to spare the emulator."""
-    monkeypatch.setattr(_check, "LOWEST", ["float16"])
-    monkeypatch.setattr(_check, "_best_time", lambda call, xp: call() and 0.0)
+    monkeypatch.setattr(runner, "LOWEST", ["float16"])
+    monkeypatch.setattr(runner, "_best_time", lambda call, xp: call() and 0.0)
     with emulate() as machine, monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", Namespace())
         yield machine

@@ -10,12 +10,16 @@ import numpy as np
 import pytest
 
 import portakern as pk
-from portakern_cupy import _arguments, _indexer, _rope, _source, _tiling
+from portakern_cupy import jobs as _arguments
+from portakern_cupy.launch import indexer as _indexer
+from portakern_cupy.launch import rope as _rope
+from portakern_cupy.launch import tiling as _tiling
+from portakern_cupy.runtime import source as _source
 from tests.cupy_backend import toolkit
 from tests.cupy_backend.emulator import GPUS, emulate
 
 BFLOAT16 = ml_dtypes.bfloat16
-CSRC = files("portakern_cupy") / "csrc"
+CSRC = files("portakern_cupy") / "kernels"
 
 
 def prefill(new, dim, dtype, kv_len=2048, **options):

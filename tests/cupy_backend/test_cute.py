@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from portakern._libraries.numpy import numpy_dtype
-from portakern_cupy._source import read_source
+from portakern_cupy.runtime.source import read_source
 from tests.cupy_backend import toolkit
 from tests.cupy_backend.emulator import build, memory
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import portakern as pk
-from portakern_cupy import _forward, _indexer
+from portakern_cupy.launch import forward as _forward
+from portakern_cupy.launch import indexer as _indexer
 from tests import cases
 from tests.accuracy import assert_same
 from tests.cases import Shape

@@ -13,7 +13,11 @@ import pytest
 import portakern as pk
 import portakern_cupy
 from portakern._contract import LOWEST, DeclinedError
-from portakern_cupy import _arguments, _indexer, _job, _operands, _tiling
+from portakern_cupy import jobs as _arguments
+from portakern_cupy.launch import indexer as _indexer
+from portakern_cupy.launch import operands as _operands
+from portakern_cupy.launch import tiling as _tiling
+from portakern_cupy.runtime import job as _job
 from tests.cupy_backend import toolkit
 from tests.cupy_backend.emulator import GPUS, emulate
 from tests.cupy_backend.targets import has_gpu

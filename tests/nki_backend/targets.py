@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from portakern._contract import DeclinedError
-from portakern_nki._installation import require_nki
+from portakern_nki.runtime.installation import require_nki
 from tests.nki_backend import model
 from tests.targets import Target
 

@@ -10,7 +10,7 @@ import pytest
 import portakern as pk
 import portakern_nki
 from portakern._contract import DeclinedError
-from portakern_nki import _installation
+from portakern_nki.runtime import installation
 from tests.nki_backend import model
 
 CURE = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
@@ -72,7 +72,7 @@ def test_unusable_nki(install, distributions, reason):
 def test_nki_with_nothing_to_run_on(install, compiler, reason):
     install(nki=("0.10.0", MODULES), **compiler)
     with (
-        mock.patch.object(_installation.glob, "glob", return_value=[]),
+        mock.patch.object(installation.glob, "glob", return_value=[]),
         pytest.raises(DeclinedError, match=reason),
     ):
         portakern_nki.describe()
@@ -80,7 +80,7 @@ def test_nki_with_nothing_to_run_on(install, compiler, reason):
 
 def test_describes_a_device(install):
     install(nki=("0.7.0", MODULES), neuronx_cc=("2.27.1", {}))
-    with mock.patch.object(_installation.glob, "glob", return_value=["/dev/neuron0"]):
+    with mock.patch.object(installation.glob, "glob", return_value=["/dev/neuron0"]):
         description = portakern_nki.describe()
     assert description == "NKI 0.7.0, neuronx-cc 2.27.1, Neuron devices: 1"
 

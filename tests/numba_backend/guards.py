@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from portakern_numba.jobs import BLOCK_WORDS, CONTROL_WORDS
-from portakern_numba.loading import load_sharing
+from portakern_numba.runtime.loading import load_sharing
 from tests.targets import Target
 
 PAGE = mmap.PAGESIZE
@@ -81,6 +81,6 @@ def fenced_target(edge):
     changes = {"np": _FencedNumpy(edge), "launch": partial(_launch_fenced, edge)}
     with ExitStack() as stack:
         for name in _PLANNERS:
-            module = sys.modules[f"portakern_numba.{name}"]
+            module = sys.modules[f"portakern_numba.launch.{name}"]
             stack.enter_context(mock.patch.multiple(module, **changes))
         yield Target("numba", "numba", lambda x: fenced_copy(x, edge), np.asarray)

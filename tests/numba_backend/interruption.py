@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import portakern as pk
-from portakern_numba.launch import launch
+from portakern_numba.runtime.team import launch
 from tests.numba_backend import calls
 
 
@@ -72,7 +72,7 @@ def _interrupt(function, *sizes):
     threading.Thread(target=press_ctrl_c, daemon=True).start()
     with ExitStack() as stack:
         for name in ("attention", "backward", "indexer"):
-            planner = sys.modules[f"portakern_numba.{name}"]
+            planner = sys.modules[f"portakern_numba.launch.{name}"]
             stack.enter_context(mock.patch.object(planner, "launch", spy))
         try:
             function(*sizes)

@@ -10,7 +10,7 @@ import pytest
 
 import portakern as pk
 import portakern_numba
-from portakern_numba import cache, loading
+from portakern_numba.runtime import cache, loading
 from tests import cases, checks
 from tests.cases import Shape
 from tests.numba_backend.calls import NUMBA

@@ -97,10 +97,10 @@ def busy_share(monkeypatch):
             totals[:] += sum(cores), CORES * max(cores)
 
     for name in ("attention", "backward", "indexer", "rope"):
-        planner = sys.modules[f"portakern_numba.{name}"]
+        planner = sys.modules[f"portakern_numba.launch.{name}"]
         monkeypatch.setattr(planner, "launch", replay)
         monkeypatch.setattr(planner, "load_kernel", lambda *_: None)
-    attention = sys.modules["portakern_numba.attention"]
+    attention = sys.modules["portakern_numba.launch.attention"]
     monkeypatch.setattr(attention, "_load_kernels", attention._load_kernels.__wrapped__)
     yield lambda: totals[0] / totals[1]
     _shortcut.slot_for.cache_clear()  # Shortcuts would keep the missing kernels.

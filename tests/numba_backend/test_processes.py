@@ -11,8 +11,8 @@ import pytest
 
 import portakern as pk
 from portakern import _threads
-from portakern_numba import launch
 from portakern_numba.jobs import SEATS
+from portakern_numba.runtime import team
 from tests.numba_backend import calls
 
 THREADS = {"PORTAKERN_NUM_THREADS": "3"}
@@ -22,7 +22,7 @@ THREADS = {"PORTAKERN_NUM_THREADS": "3"}
 def helpers(monkeypatch):
     """Start with no helper thread, and count those that calls then start."""
     monkeypatch.setattr(_threads, "_count", 3)
-    monkeypatch.setattr(launch, "_team", launch._Team())
+    monkeypatch.setattr(team, "_team", team._Team())
     before = set(threading.enumerate())
     return lambda: sum(t.name == "portakern" for t in {*threading.enumerate()} - before)
 
@@ -39,7 +39,7 @@ def test_the_caller_works_alone_when_no_thread_can_start(helpers, monkeypatch):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    monkeypatch.setattr(launch, "_WORK_UNINTERRUPTED", 0)
+    monkeypatch.setattr(team, "_WORK_UNINTERRUPTED", 0)
     calls.check_rope()
     assert helpers() == 0
 
@@ -53,12 +53,12 @@ def test_helpers_that_miss_the_start_of_a_long_call_are_recalled(helpers, monkey
         if next(calls_so_far):
             real_wake(*arguments)
 
-    real_lead, real_wake, seats_left = launch._lead, launch._wake, []
+    real_lead, real_wake, seats_left = team._lead, team._wake, []
     calls_so_far = itertools.count()
-    monkeypatch.setattr(launch, "_lead", lead)
-    monkeypatch.setattr(launch, "_wake", wake)
-    monkeypatch.setattr(launch, "_WORK_UNINTERRUPTED", 0)
-    monkeypatch.setattr(launch, "_RECALL_GAP", 1e-3)
+    monkeypatch.setattr(team, "_lead", lead)
+    monkeypatch.setattr(team, "_wake", wake)
+    monkeypatch.setattr(team, "_WORK_UNINTERRUPTED", 0)
+    monkeypatch.setattr(team, "_RECALL_GAP", 1e-3)
     pk.attention(*np.ones((3, 16384, 32), np.float32), backend="numba")
     assert seats_left[0] <= 0
 
@@ -95,7 +95,7 @@ def test_a_fork_in_mid_compilation_leaves_the_child_able_to_compile(python, tmp_
         while "numba" not in sys.modules:
             time.sleep(0.001)
         if not os.fork():
-            from portakern_numba import probes
+            from portakern_numba.launch import probes
 
             probes.read(calls.np.ones(1 << 22))
             os._exit(0 if threading.active_count() > 1 else 1)

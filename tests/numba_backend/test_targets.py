@@ -26,7 +26,7 @@ x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="about x86 featu
 
 ASSEMBLY = """
     import llvmlite.binding as llvm
-    from portakern_numba.simd.entry import build_module
+    from portakern_numba.runtime.entry import build_module
     from portakern_numba.target import TARGET
 
     llvm.initialize_all_targets()
@@ -48,7 +48,7 @@ def test_every_width_is_right_and_stays_between_guard_pages(python, cpu):
     # Two lanes, and a panel of four, are the narrowest that there are.
     dtypes = ["float32", "float64"] if cpu == "generic-sse" else ["float32"]
     script = f"""
-        from portakern_numba.planning import precision_of
+        from portakern_numba.launch.planning import precision_of
         from tests.numba_backend import numerics, sweep
 
         real = precision_of(sweep.np.ones(1, "float32"))
@@ -72,7 +72,7 @@ def test_the_guards_catch_an_overrun(python, mistake):
         from tests.numba_backend.guards import fenced_target
         from tests.spies import without_shortcuts
 
-        planner = sys.modules["portakern_numba.rope"]
+        planner = sys.modules["portakern_numba.launch.rope"]
         x, table = np.ones((4, 64), "float32"), np.ones((4, 32), "float32")
         with fenced_target("end") as target, without_shortcuts():
             x = target.put(x)

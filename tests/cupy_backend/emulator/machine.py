@@ -10,8 +10,8 @@ import array_api_compat.numpy
 import numpy as np
 
 from portakern import _libraries
-from portakern_cupy import _gpu
-from portakern_cupy._gpu import Hardware
+from portakern_cupy.runtime import gpu as _gpu
+from portakern_cupy.runtime.gpu import Hardware
 from tests.cupy_backend import toolkit
 from tests.cupy_backend.emulator import build, memory
 

@@ -8,7 +8,7 @@ from portakern_numba.jobs import (
     AttentionScratch,
     Tiling,
 )
-from portakern_numba.planning import (
+from portakern_numba.launch.planning import (
     CORES,
     ENOUGH_TASKS,
     FEWEST_TASKS,

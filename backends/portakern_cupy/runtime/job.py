@@ -7,9 +7,9 @@ import numpy as np
 
 from portakern import _contract
 from portakern._contract import Array, DeclinedError
-from portakern_cupy._arguments import Tensor
-from portakern_cupy._gpu import Kernel, gpu_of
-from portakern_cupy._operands import tensor
+from portakern_cupy.jobs import Tensor
+from portakern_cupy.launch.operands import tensor
+from portakern_cupy.runtime.gpu import Kernel, gpu_of
 
 WARP = 32
 

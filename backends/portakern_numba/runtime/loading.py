@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from portakern._contract import DeclinedError
-from portakern_numba.cache import cached
+from portakern_numba.runtime.cache import cached
 from portakern_numba.target import TARGET
 
 _PYTHON_API = (
@@ -44,7 +44,7 @@ _lock = threading.RLock()
 
 
 class Kernel(NamedTuple):
-    """The functions that `simd.entry` gives a kernel."""
+    """The functions that `runtime.entry` gives a kernel."""
 
     unpack: Callable[..., int]
     run_alone: Callable[..., int]
@@ -120,7 +120,7 @@ def _compile(*key: str) -> bytes:
             raise DeclinedError(
                 "NUMBA_DISABLE_JIT is set, and the kernels need the JIT"
             )
-        from portakern_numba.simd import entry
+        from portakern_numba.runtime import entry
     except ImportError as error:
         raise DeclinedError(f"Numba cannot be imported: {error}") from error
     if len(key) == 1:

@@ -2,7 +2,7 @@
 
 from portakern import _contract
 from portakern._contract import Array, DeclinedError, dtype_name
-from portakern_cupy._arguments import (
+from portakern_cupy.jobs import (
     ABSENT,
     DTYPE_CODES,
     KeyRange,

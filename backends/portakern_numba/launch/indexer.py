@@ -6,15 +6,15 @@ import numpy as np
 
 from portakern._contract import IndexerCall, Results
 from portakern_numba.jobs import RADIX_BITS, IndexerJob, ScoreScratch, SelectScratch
-from portakern_numba.launch import launch
-from portakern_numba.loading import load_kernel
-from portakern_numba.planning import (
+from portakern_numba.launch.planning import (
     ENOUGH_TASKS,
     Precision,
     ceil_div,
     keys_per_query,
     precision_of,
 )
+from portakern_numba.runtime.loading import load_kernel
+from portakern_numba.runtime.team import launch
 
 _WORKSPACE_BYTES = 16 << 20
 _MOST_ROWS = 512  # in a unit; each unit transposes the keys anew

@@ -1,4 +1,4 @@
-"""The kernels' argument structs, field for field as in ``csrc``.
+"""The kernels' argument structs, field for field as in ``kernels``.
 
 Nothing checks these at launch. The tests compare every offset with NVRTC's.
 """

@@ -16,25 +16,25 @@ from portakern._contract import (
     allocate,
     dtype_name,
 )
-from portakern_numba.attention_plan import (
+from portakern_numba.jobs import (
+    AttentionJob,
+    MergeJob,
+    MergeScratch,
+)
+from portakern_numba.launch.attention_plan import (
     CLOSE_STRIDE,
     FEW_ROWS,
     FEWEST_SPLIT_KEYS,
     ROWS_PER_READ,
     plan_attention,
 )
-from portakern_numba.jobs import (
-    AttentionJob,
-    MergeJob,
-    MergeScratch,
-)
-from portakern_numba.launch import launch
-from portakern_numba.loading import Kernel, load_kernel
-from portakern_numba.planning import (
+from portakern_numba.launch.planning import (
     keys_per_query,
     mask_floor,
     precision_of,
 )
+from portakern_numba.runtime.loading import Kernel, load_kernel
+from portakern_numba.runtime.team import launch
 
 _KEYS_PER_ROW = 8  # Reading and writing a row costs about as much as these keys.
 

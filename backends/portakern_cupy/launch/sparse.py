@@ -1,11 +1,11 @@
 """Launch sparse attention."""
 
 from portakern._contract import Results, SparseCall
-from portakern_cupy._arguments import SparseArguments
-from portakern_cupy._forward import attend
-from portakern_cupy._job import Job, ceil_div
-from portakern_cupy._operands import check_lengths, shape_of, tensor
-from portakern_cupy._tiling import plan, row_limit, tile_element
+from portakern_cupy.jobs import SparseArguments
+from portakern_cupy.launch.forward import attend
+from portakern_cupy.launch.operands import check_lengths, shape_of, tensor
+from portakern_cupy.launch.tiling import plan, row_limit, tile_element
+from portakern_cupy.runtime.job import Job, ceil_div
 
 
 def sparse_attention(call: SparseCall) -> Results:

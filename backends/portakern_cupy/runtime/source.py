@@ -21,7 +21,7 @@ def _expand(name: str, seen: set[str]) -> list[str]:
     if name in seen:
         return []
     seen.add(name)
-    text = files("portakern_cupy").joinpath("csrc", name).read_text(encoding="utf-8")
+    text = files("portakern_cupy").joinpath("kernels", name).read_text(encoding="utf-8")
     lines = [f'#line 1 "{name}"']
     for number, line in enumerate(text.splitlines(), start=1):
         if include := _INCLUDE.fullmatch(line):

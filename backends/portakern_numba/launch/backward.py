@@ -4,9 +4,7 @@ import numpy as np
 
 from portakern._contract import Array, BackwardCall, Results, allocate, dtype_name
 from portakern_numba.jobs import BackwardJob, BackwardScratch, Gradient, Tiling
-from portakern_numba.launch import launch
-from portakern_numba.loading import load_kernel
-from portakern_numba.planning import (
+from portakern_numba.launch.planning import (
     FEWEST_TASKS,
     Precision,
     ceil_div,
@@ -17,6 +15,8 @@ from portakern_numba.planning import (
     precision_of,
     round_up,
 )
+from portakern_numba.runtime.loading import load_kernel
+from portakern_numba.runtime.team import launch
 
 _MOST_ROWS = 256
 _KEYS_PER_SPLIT = 512  # Each split loads every row again, which is cheap beside these.

@@ -6,9 +6,9 @@ import numpy as np
 
 from portakern._contract import Array, get_num_threads
 from portakern_numba.jobs import PROBE_CHAINS, ProbeJob, ProbeScratch
-from portakern_numba.launch import launch
-from portakern_numba.loading import load_kernel
-from portakern_numba.planning import ceil_div
+from portakern_numba.launch.planning import ceil_div
+from portakern_numba.runtime.loading import load_kernel
+from portakern_numba.runtime.team import launch
 from portakern_numba.target import TARGET
 
 _FMAS_PER_TASK = PROBE_CHAINS << 16

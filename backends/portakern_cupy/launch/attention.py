@@ -1,11 +1,11 @@
 """Launch dense attention."""
 
 from portakern._contract import AttentionCall, Results
-from portakern_cupy._arguments import AttentionArguments
-from portakern_cupy._forward import attend
-from portakern_cupy._job import Job, ceil_div
-from portakern_cupy._operands import scoring_of, shape_of
-from portakern_cupy._tiling import is_modified, plan, row_limit, tile_element
+from portakern_cupy.jobs import AttentionArguments
+from portakern_cupy.launch.forward import attend
+from portakern_cupy.launch.operands import scoring_of, shape_of
+from portakern_cupy.launch.tiling import is_modified, plan, row_limit, tile_element
+from portakern_cupy.runtime.job import Job, ceil_div
 
 
 def attention(call: AttentionCall) -> Results:

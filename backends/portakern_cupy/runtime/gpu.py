@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from portakern._contract import DeclinedError
-from portakern_cupy._source import read_source
+from portakern_cupy.runtime.source import read_source
 
 _INSTALL = "install it with pip install 'portakern[cuda12]' or 'portakern[cuda13]'"
 _OLDEST_CAPABILITY = 70  # for __grid_constant__

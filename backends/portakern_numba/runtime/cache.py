@@ -18,6 +18,7 @@ import llvmlite
 from portakern import _contract
 from portakern_numba.target import TARGET
 
+_PACKAGE = Path(__file__).parents[1]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -42,7 +43,7 @@ def cached(name: str, build: Callable[[], bytes]) -> bytes:
 
 
 def _fingerprint() -> str:
-    sources = [*sorted(Path(__file__).parent.rglob("*.py")), Path(_contract.__file__)]
+    sources = [*sorted(_PACKAGE.rglob("*.py")), Path(_contract.__file__)]
     versions = llvmlite.__version__, sys.version
     digest = hashlib.sha256(repr((TARGET, versions)).encode())
     for source in sources:
@@ -65,7 +66,7 @@ def _folders() -> Iterator[Path]:
         yield Path(base, "portakern")
     with suppress(RuntimeError):  # There may be no home folder.
         yield Path.home() / ".cache" / "portakern"
-    yield Path(__file__).parent / "__pycache__"
+    yield _PACKAGE / "__pycache__"
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -1,7 +1,7 @@
 """Launch the gradients of attention."""
 
 from portakern._contract import Array, BackwardCall, Results, dtype_name
-from portakern_cupy._arguments import (
+from portakern_cupy.jobs import (
     BackwardArguments,
     DeltaArguments,
     KeyRange,
@@ -9,10 +9,8 @@ from portakern_cupy._arguments import (
     SumArguments,
     Tensor,
 )
-from portakern_cupy._gpu import Kernel
-from portakern_cupy._job import WARP, Job, ceil_div
-from portakern_cupy._operands import scoring_of, shape_of, tensor
-from portakern_cupy._tiling import (
+from portakern_cupy.launch.operands import scoring_of, shape_of, tensor
+from portakern_cupy.launch.tiling import (
     Plan,
     count_splits,
     is_modified,
@@ -20,6 +18,8 @@ from portakern_cupy._tiling import (
     row_limit,
     tile_element,
 )
+from portakern_cupy.runtime.gpu import Kernel
+from portakern_cupy.runtime.job import WARP, Job, ceil_div
 
 _DELTA_LANES = 8  # for each query
 _SUM_COLUMNS = 4  # for each thread

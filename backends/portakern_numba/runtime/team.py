@@ -26,9 +26,9 @@ from portakern_numba.jobs import (
     LEADING,
     SEATS,
 )
-from portakern_numba.loading import Kernel, load_sharing
-from portakern_numba.placement import find_places, move_to
-from portakern_numba.pool import Pool
+from portakern_numba.runtime.loading import Kernel, load_sharing
+from portakern_numba.runtime.placement import find_places, move_to
+from portakern_numba.runtime.pool import Pool
 
 # Work is counted in float32 operations, of which a core does some 50 per ns.
 _WORK_TO_SHARE = 1e6  # for each thread, with helpers that are awake

@@ -10,8 +10,8 @@ from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from portakern._contract import Array, DeclinedError, Scoring, dtype_name, sum_dtype
-from portakern_cupy._gpu import Hardware, Kernel
-from portakern_cupy._job import WARP, ceil_div
+from portakern_cupy.runtime.gpu import Hardware, Kernel
+from portakern_cupy.runtime.job import WARP, ceil_div
 
 Pass: TypeAlias = Literal["forward", "dq", "dkdv", "indexer"]
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from portakern._contract import Array, Results, RopeCall, allocate, dtype_name
 from portakern_numba.jobs import RopeScratch
-from portakern_numba.launch import launch
-from portakern_numba.loading import load_kernel
-from portakern_numba.planning import ceil_div, precision_of, round_up
+from portakern_numba.launch.planning import ceil_div, precision_of, round_up
+from portakern_numba.runtime.loading import load_kernel
+from portakern_numba.runtime.team import launch
 
 _TABLE_BYTES = 64 << 10  # of a task's widened tables
 _TASK_BYTES = 1 << 19

@@ -13,7 +13,7 @@ from numpy._core._multiarray_umath import _ARRAY_API
 
 from portakern._contract import DeclinedError, Exchange
 from portakern_numba.jobs import ExchangeLinks
-from portakern_numba.loading import load_exchange
+from portakern_numba.runtime.loading import load_exchange
 
 _DLPACK_MAJOR = 1
 _METH_FASTCALL = 0x80

@@ -10,11 +10,11 @@ from portakern._contract import (
     dtype_name,
     sum_dtype,
 )
-from portakern_cupy._arguments import ABSENT, Forward, MergeArguments, Shape
-from portakern_cupy._gpu import Kernel
-from portakern_cupy._job import WARP, Job, ceil_div
-from portakern_cupy._operands import tensor
-from portakern_cupy._tiling import Plan, count_splits
+from portakern_cupy.jobs import ABSENT, Forward, MergeArguments, Shape
+from portakern_cupy.launch.operands import tensor
+from portakern_cupy.launch.tiling import Plan, count_splits
+from portakern_cupy.runtime.gpu import Kernel
+from portakern_cupy.runtime.job import WARP, Job, ceil_div
 
 _FEWEST_KEYS_IN_SPLIT = 128  # Below this, filling the pipeline and merging dominate.
 _MOST_SPLITS = 256

@@ -1,10 +1,10 @@
 """Launch RoPE, with or without the norm."""
 
 from portakern._contract import Array, Results, RopeCall, dtype_name
-from portakern_cupy._arguments import RopeArguments, RopeOperand
-from portakern_cupy._gpu import Kernel
-from portakern_cupy._job import WARP, Job, ceil_div
-from portakern_cupy._operands import VECTOR_BYTES, check_lengths, tensor
+from portakern_cupy.jobs import RopeArguments, RopeOperand
+from portakern_cupy.launch.operands import VECTOR_BYTES, check_lengths, tensor
+from portakern_cupy.runtime.gpu import Kernel
+from portakern_cupy.runtime.job import WARP, Job, ceil_div
 
 _BATCH_HEADS = 8  # kBatchHeads in rope.cu
 _ENOUGH_WARPS = 64  # for each multiprocessor: a few waves

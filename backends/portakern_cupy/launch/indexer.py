@@ -11,11 +11,11 @@ from portakern._contract import (
     dtype_name,
     sum_dtype,
 )
-from portakern_cupy._arguments import IndexerChunk, ScoreArguments, TopKArguments
-from portakern_cupy._gpu import Kernel
-from portakern_cupy._job import Job, ceil_div
-from portakern_cupy._operands import check_lengths, key_range_of, shape_of, tensor
-from portakern_cupy._tiling import INDEXER_RUN_COLUMNS, plan, tile_element
+from portakern_cupy.jobs import IndexerChunk, ScoreArguments, TopKArguments
+from portakern_cupy.launch.operands import check_lengths, key_range_of, shape_of, tensor
+from portakern_cupy.launch.tiling import INDEXER_RUN_COLUMNS, plan, tile_element
+from portakern_cupy.runtime.gpu import Kernel
+from portakern_cupy.runtime.job import Job, ceil_div
 
 # Small enough for the selection's passes to find most scores in an H100's L2 cache.
 # One query's scores are always kept whole.

@@ -1,0 +1,1 @@
+"""Compile and load kernels, and start them through CuPy."""

@@ -1,0 +1,1 @@
+"""Find NKI and its devices."""

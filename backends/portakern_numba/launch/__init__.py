@@ -1,0 +1,1 @@
+"""Plan each operation's tasks, and fill in its jobs."""

@@ -1,0 +1,1 @@
+"""Compile, cache and load kernels, and run them on threads."""
