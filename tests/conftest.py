@@ -12,11 +12,11 @@ import textwrap
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("tests.accuracy", "tests.checks")
+pytest.register_assert_rewrite("tests.support.accuracy", "tests.support.checks")
 
-from tests import targets  # noqa: E402
-from tests.cupy_backend import targets as cupy_targets  # noqa: E402
-from tests.nki_backend import targets as nki_targets  # noqa: E402
+from tests.backends.cupy import targets as cupy_targets  # noqa: E402
+from tests.backends.nki import targets as nki_targets  # noqa: E402
+from tests.support import targets  # noqa: E402
 
 OPENERS = {
     name: module.open_target

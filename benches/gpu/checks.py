@@ -18,7 +18,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[2]
 
-_KERNEL_TESTS = "tests/cupy_backend/test_kernels.py"
+_KERNEL_TESTS = "tests/backends/cupy/test_kernels.py"
 _PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _ON_GPU = "cupy-gpu"
 # Under the sanitizer: every kernel, but not the tests that are about size.
@@ -31,7 +31,7 @@ _TAKES_TARGET = re.compile(r"def test_\w+\([^)]*\btarget\b")
 
 def suite_files() -> list[str]:
     """List the files with tests for a GPU. Others may import what is not installed."""
-    shared = sorted(ROOT.glob("tests/test_*.py"))
+    shared = sorted(ROOT.glob("tests/ops/test_*.py"))
     wanted = (x for x in shared if _TAKES_TARGET.search(x.read_text()))
     return [_KERNEL_TESTS, *(str(x.relative_to(ROOT)) for x in wanted)]
 
@@ -44,7 +44,7 @@ def suite(seconds: float) -> dict[str, Any]:
 
 
 def streams(seconds: float) -> dict[str, Any]:
-    path = "tests/cupy_backend/test_hardware.py"
+    path = "tests/backends/cupy/test_hardware.py"
     return _run_all({path: [*_PYTEST, path]}, seconds)
 
 

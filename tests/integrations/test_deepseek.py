@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModel
 
 import portakern as pk
 from portakern.integrations.transformers import register
-from tests import oracle
+from tests.support import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 

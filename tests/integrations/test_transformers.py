@@ -15,7 +15,7 @@ from transformers import (
 
 from portakern.integrations._range_mask import RangeMask, build_mask
 from portakern.integrations.transformers import register
-from tests.spies import spy_on
+from tests.support.spies import spy_on
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 

@@ -1,0 +1,171 @@
+"""What NVRTC makes of the kernels that real calls ask for on real GPUs."""
+
+import ctypes
+import re
+from functools import cache
+from importlib.resources import files
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import portakern as pk
+from portakern_cupy import jobs as _arguments
+from portakern_cupy.launch import indexer as _indexer
+from portakern_cupy.launch import rope as _rope
+from portakern_cupy.launch import tiling as _tiling
+from portakern_cupy.runtime import source as _source
+from tests.backends.cupy import toolkit
+from tests.backends.cupy.emulator import GPUS, emulate
+
+BFLOAT16 = ml_dtypes.bfloat16
+CSRC = files("portakern_cupy") / "kernels"
+
+
+def prefill(new, dim, dtype, kv_len=2048, **options):
+    q, k = new((2, 16, 2048, dim), dtype), new((2, 4, kv_len, dim), dtype)
+    return q, k, pk.attention(q, k, k, return_lse=True, backend="cupy", **options)
+
+
+def training(new, dim, dtype, kv_len=4096, **options):
+    q, k, (out, lse) = prefill(new, dim, dtype, kv_len, **options)
+    pk.attention_backward(out, q, k, k, out, lse, backend="cupy", **options)
+
+
+def masked_training(new, dim, dtype):
+    """With so few keys that a group's heads are split."""
+    mask, stops = new((2048, 128), bool), new((2, 2048), np.int32)
+    training(new, dim, dtype, kv_len=128, mask=mask, key_range=(0, stops))
+
+
+def decode(new, dim, dtype):
+    q, k = new((1, 32, 1, dim), dtype), new((1, 8, 8192, dim), dtype)
+    pk.attention(q, k, k, backend="cupy")
+
+
+def selection(new, dim, dtype):
+    q, k = new((1, 16, 256, dim), dtype), new((1, 1, 8192, dim), dtype)
+    indices = pk.lightning_indexer(q, k, q[..., 0], 2048, backend="cupy")
+    pk.sparse_attention(q, k, k, indices, backend="cupy")
+
+
+def rotation(new, dim, dtype):
+    x, table = new((1, 8, 64, dim), dtype), new((64, dim // 2), np.float32)
+    weight = new((dim,), dtype)
+    pk.qk_norm_rope(x, x, weight, weight, table, table, backend="cupy")
+    pk.rope(x[..., ::-1], table, table, backend="cupy")
+    k, across = new(x.shape, np.float32), new((8 * dim,), dtype)
+    pk.qk_norm_rope(
+        x, k, across, weight, table, table, interleaved=True, backend="cupy"
+    )
+
+
+# Each instance takes a second or two, so the two half types share the shapes.
+COMMON = [
+    *((use, 128, BFLOAT16) for use in (training, decode, selection, rotation)),
+    *((use, 64, np.float16) for use in (training, decode, selection)),
+    (masked_training, 128, np.float16),
+]
+CASES = [
+    *((gpu, *case) for gpu in ("H100", "A100") for case in COMMON),
+    ("H100", training, 128, np.float32),
+    ("A100", training, 64, np.float32),
+    ("H100", prefill, 64, np.float32),
+    ("H100", prefill, 1024, BFLOAT16),
+    ("L4", prefill, 256, np.float16),
+    *(("T4", use, 64, BFLOAT16) for use in (masked_training, selection, rotation)),
+    ("T4", decode, 128, np.float64),
+]
+
+
+def launches_of(gpu, use, dim, dtype):
+    with emulate(gpu, processors=None) as machine:
+        machine.dry = True
+        use(machine.untouched, dim, dtype)
+    assert machine.launches
+    return machine.launches
+
+
+compile_once = cache(toolkit.compile_cubin)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "use", "dim", "dtype"), CASES, ids=lambda x: getattr(x, "__name__", None)
+)
+def test_cubins(gpu, use, dim, dtype):
+    capability = GPUS[gpu].capability
+    for launch in launches_of(gpu, use, dim, dtype):
+        cubin = compile_once(launch.source, launch.name, capability)
+        assert "warning" not in cubin.log, cubin.log
+        assert cubin.parameter_sizes() == [launch.argument_bytes], launch.name
+        assert cubin.count("registers") * launch.threads <= 65536, launch.name
+        if dim in (64, 128):
+            assert cubin.count("bytes spill stores") == 0, launch.name
+            assert cubin.count("bytes stack frame") == 0, launch.name
+        if (
+            "Tiling" in launch.name
+            and capability >= 80
+            and np.dtype(dtype).itemsize == 2
+        ):
+            assert cubin.opcodes() >= {"HMMA", "LDSM", "LDGSTS"}, launch.name
+
+
+@pytest.mark.parametrize("gpu", ["H100", "A100", "T4"])
+def test_the_cases_reach_every_kernel(gpu):
+    pattern = r"__global__ void(?: __launch_bounds__\(.*?\))?\s+(\w+)\("
+    texts = [path.read_text() for path in CSRC.iterdir() if path.name.endswith(".cu")]
+    defined = {name for text in texts for name in re.findall(pattern, text)}
+    reached = {
+        launch.name.partition("<")[0]
+        for case in CASES
+        if case[0] == gpu
+        for launch in launches_of(*case)
+    }
+    assert reached == defined
+
+
+@pytest.mark.parametrize(
+    ("pattern", "only_file"), [(r"\basm\b", "ptx.cuh"), (r"\batomic[A-Z]", "top_k.cu")]
+)
+def test_ptx_and_atomics_stay_in_one_file(pattern, only_file):
+    holders = [x.name for x in CSRC.iterdir() if re.search(pattern, x.read_text())]
+    assert holders == [only_file]
+
+
+C_TYPES = {
+    ctypes.c_void_p: "char*",
+    ctypes.c_int32: "int",
+    ctypes.c_int64: "int64",
+    ctypes.c_double: "double",
+}
+
+
+def claims_of_the_host():
+    for name, struct in vars(_arguments).items():
+        if not (isinstance(struct, type) and hasattr(struct, "_fields_")):
+            continue
+        for field, kind in struct._fields_:
+            c_type = C_TYPES.get(kind, kind.__name__)
+            yield f"kSame<decltype({name}::{field}), {c_type}>"
+            offset = getattr(struct, field).offset  # NVRTC has no constant offsetof.
+            yield f"__INTADDR__(&(({name}*)0)->{field}) == {offset}"
+        yield f"sizeof({name}) == {ctypes.sizeof(struct)}"
+    for dtype, code in _arguments.DTYPE_CODES.items():
+        yield f"k{dtype.capitalize()} == {code}"
+    yield f"kRunColumns == {_tiling.INDEXER_RUN_COLUMNS}"
+    yield f"kRoundKeys == {_indexer._ROUND_KEYS}"
+    yield f"kBatchHeads == {_rope._BATCH_HEADS}"
+
+
+def test_structs_and_constants_match_the_host():
+    seen = set()
+    names = sorted(x.name for x in CSRC.iterdir() if x.name.endswith(".cu"))
+    lines = [line for name in names for line in _source._expand(name, seen)]
+    claims = [f"static_assert({claim});" for claim in claims_of_the_host()]
+    assert len(claims) > 200
+    assert toolkit.compile_cubin(
+        "\n".join(lines + claims), "find_query_spans", 90
+    ).binary
+    wrong = "static_assert(__INTADDR__(&((Tensor*)0)->vectors) == 40);"
+    with pytest.raises(Exception, match="static assertion failed"):
+        toolkit.compile_cubin("\n".join([*lines, wrong]), "find_query_spans", 90)

@@ -1,0 +1,145 @@
+"""What only a real GPU can show: streams, devices, and very large arrays."""
+
+import numpy as np
+import pytest
+
+import portakern as pk
+from tests.backends.cupy.targets import has_gpu
+
+pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU")
+
+SPIN = """
+extern "C" __global__ void spin(long long cycles) {
+  const long long start = clock64();
+  while (clock64() - start < cycles) {}
+}
+"""
+
+
+@pytest.fixture
+def cupy():
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture
+def x(cupy, rng):
+    return cupy.asarray(rng.standard_normal((2, 4, 300, 64)).astype(np.float16))
+
+
+def every_operation(x):
+    table, weight = x[0, 0, :, :32], x[0, 0, 0]
+    stops = np.full((2, 1), 290)  # One small argument from the host, and one not.
+    with x.device:
+        starts = x[:, 0, :1, 0].astype(np.int32)
+    out, lse = pk.attention(x, x, x, causal=True, return_lse=True, backend="cupy")
+    indices = pk.lightning_indexer(x, x, x[..., 0], 16, backend="cupy")
+    return (
+        pk.attention(x[:, :, :1], x, x, key_range=(starts, stops), backend="cupy"),
+        *pk.attention_backward(x, x, x, x, out, lse, causal=True, backend="cupy"),
+        pk.sparse_attention(x, x, x, indices, backend="cupy"),
+        *pk.qk_norm_rope(x, x, weight, weight, table, table, backend="cupy"),
+    )
+
+
+def assert_all_equal(results, expected):
+    for actual, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(actual.get(), wanted.get())
+
+
+def test_calls_follow_a_slow_producer_without_waiting_for_it(cupy, x):
+    expected, late = every_operation(x), cupy.zeros_like(x)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        every_operation(late)  # Fills this stream's pool, as cudaMalloc may wait.
+        stream.synchronize()
+        cupy.RawKernel(SPIN, "spin")((1,), (1,), (np.int64(3e9),))
+        late[...] = x
+        produced = stream.record()
+        results = every_operation(late)
+        assert not produced.done
+        stream.synchronize()
+    assert_all_equal(results, expected)
+
+
+def test_tensors_follow_a_slow_producer():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch for CUDA")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.zeros(64, 32, device="cuda")
+        options = {"key_range": (0, [9] * 64), "backend": "cupy"}
+        pk.attention(x, x, x, **options)  # Compiles, and fills the pools.
+        torch.cuda.synchronize()
+        torch.cuda._sleep(10**9)
+        x += 1
+        produced = torch.cuda.current_stream().record_event()
+        out = pk.attention(x, x, x, **options)
+        assert not produced.query()
+        assert out.sub(1).abs().max() < 1e-5
+
+
+def test_jax_neither_waits_for_kernels_nor_reuses_their_inputs(cupy, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs JAX for CUDA")
+
+    def attend_then_reuse():
+        x = jax.numpy.full((64, 32), 1.0)
+        out = pk.attention(x, x, x, backend="cupy")
+        del x
+        return out, [jax.numpy.full((64, 32), 2.0) for _ in range(4)]
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        jax.block_until_ready(attend_then_reuse())  # Compiles, and fills the pools.
+        cupy.RawKernel(SPIN, "spin")((1,), (1,), (np.int64(3e9),))
+        delay = stream.record()
+        out, _ = attend_then_reuse()
+        assert not delay.done
+        np.testing.assert_allclose(out, 1, rtol=1e-5)
+
+
+def test_a_call_can_be_captured_in_a_graph(cupy, x):
+    expected, out = pk.attention(x, x, x, causal=True), cupy.zeros_like(x)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        pk.attention(x, x, x, causal=True)
+        stream.begin_capture()
+        pk.attention(x, x, x, causal=True, out=out)
+        stream.end_capture().launch(stream)
+        stream.synchronize()
+    assert_all_equal([out], [expected])
+
+
+def test_arrays_on_another_device(cupy, x):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    with cupy.cuda.Device(1):
+        moved = cupy.asarray(x.get())
+        expected = every_operation(moved)
+    results = every_operation(moved)
+    assert {result.device.id for result in results} == {1}
+    assert cupy.cuda.Device().id == 0
+    assert_all_equal(results, expected)
+
+
+def test_more_than_2_to_the_31_elements(cupy, x):
+    if cupy.cuda.Device().mem_info[0] < 12 * 2**30:
+        pytest.skip("needs 12 GB of free memory")
+    one, table = x[:1], x[0, 0, :, :32]
+    many = cupy.empty((2**31 // one.size + 2, *one.shape[1:]), one.dtype)
+    many[...] = one
+    for call in (
+        lambda y: pk.rope(y, table, table, backend="cupy"),
+        lambda y: pk.attention(y, y, y, causal=True, backend="cupy"),
+    ):
+        result = call(many)
+        first, last = result[:1].get(), result[-1:].get()
+        del result
+        np.testing.assert_array_equal(last, first)
+        np.testing.assert_allclose(last, call(one).get(), rtol=4e-3, atol=4e-3)
+    del many
+    cupy.get_default_memory_pool().free_all_blocks()

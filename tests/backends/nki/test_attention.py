@@ -1,0 +1,143 @@
+"""Attention and its gradients where the tiling and the engines' errors show."""
+
+import numpy as np
+import pytest
+
+import portakern as pk
+from tests.backends.nki.targets import TARGET
+from tests.support.accuracy import assert_rows_close, assert_same
+from tests.support.cases import Shape, backward_inputs, normal, qkv
+from tests.support.checks import check_attention, check_backward, gradients
+
+RANDOM = np.random.default_rng(4)
+SINKS = np.arange(4.0)
+
+
+def check_both_passes(nki, inputs, **options):
+    forward = check_attention(nki, *inputs[1:], **options)
+    dlse = normal(np.random.default_rng(1), forward[1].shape)
+    return *forward, *check_backward(nki, *inputs, dlse=dlse, **options)
+
+
+@pytest.mark.parametrize(
+    ("q_len", "kv_len", "options"),
+    [
+        (650, 650, {"causal": True, "sinks": SINKS}),
+        (700, 600, {"window": (40, 3), "q_offset": -140}),
+        (130, 1100, {"causal": True, "softcap": 2.0}),
+        (130, 1100, {"causal": True, "q_offset": 1000}),
+        (130, 1100, {"window": (300, 0), "q_offset": np.array(600)}),
+        (140, 600, {"key_range": tuple(RANDOM.integers(0, 600, (2, 140)))}),
+        (140, 600, {"mask": RANDOM.random((4, 140, 600)) < 0.01}),
+        (140, 600, {"mask": RANDOM.standard_normal((140, 1))}),
+        (70, 520, {"causal": True, "sinks": SINKS}),
+    ],
+)
+def test_options_across_tiles(nki, rng, q_len, kv_len, options):
+    inputs = backward_inputs(rng, Shape((), 4, 2, q_len, kv_len, 16, 8))
+    check_both_passes(nki, inputs, **options)
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+@pytest.mark.parametrize("shape", [(1, 1), (4, 1), (1, 3), (4, 3)])
+def test_short_calls_fold_their_heads_with_any_mask(nki, rng, layout, shape):
+    inputs = backward_inputs(rng, Shape((2,), 4, 2, 3, 20), "bfloat16", layout=layout)
+    mask = rng.random((2, *shape, 20)) < 0.7
+    options = {"causal": True, "q_offset": np.array([4, 17]), "layout": layout}
+    results = check_both_passes(nki, inputs, mask=mask, sinks=SINKS, **options)
+    assert all(result.flags.c_contiguous for result in results)
+
+
+def test_largest_heads_fit_the_chip(nki, rng):
+    inputs = backward_inputs(rng, Shape((), 8, 1, 128, 520, 1024))
+    check_both_passes(nki, inputs, softcap=30.0, mask=np.zeros(520, np.float32))
+
+
+def test_error_does_not_grow_with_the_number_of_key_tiles(nki, rng):
+    q, k, v = qkv(rng, Shape((), 1, 1, 1, 70_001, 16))
+    # The first key sets the peak for good, and has about half of the weight.
+    k[..., 0, :] = q[..., 0, :] * 48 / (q * q).sum()
+    check_attention(nki, q, k, v)
+
+
+def test_a_large_softcap_does_not_magnify_the_error_of_tanh(nki):
+    scores = np.concatenate([np.linspace(-800, 800, 125), [np.inf, -np.inf, 0]])
+    q, one = scores.astype(np.float32)[:, None], np.ones((1, 1), np.float32)
+    _, lse = nki.run(pk.attention, q, one, one, softcap=50, return_lse=True)
+    logits = lse - lse[-1]  # Every lse holds the same error, that of exp(0).
+    np.testing.assert_allclose(logits, 50 * np.tanh(scores / 50), rtol=0, atol=3e-5)
+
+
+def test_score_gradients_may_exceed_the_range_of_float16(nki, rng):
+    dout, q, k, v = backward_inputs(rng, Shape((), 1, 1, 5, 6), "float16")
+    check_backward(nki, dout * 1000, q, k, v * 1000, scale=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("by", ["band", "range", "mask"])
+def test_padding_across_tiles_may_hold_anything(nki, rng, dtype, by):
+    queries, keys = np.arange(140), np.arange(1100)
+    visible = (keys >= 500) & (keys < 600) & (keys <= queries[:, None] + 490)
+    options = {
+        "band": {"causal": True, "q_offset": 490, "key_range": (500, 600)},
+        "range": {"key_range": (500, np.minimum(queries + 491, 600))},
+        "mask": {"mask": visible},
+    }[by] | {"softcap": 9.0, "sinks": SINKS[:2]}
+    dout, q, k, v = backward_inputs(rng, Shape((), 2, 1, 140, 1100), dtype)
+
+    def results():
+        forward = nki.run(pk.attention, q, k, v, return_lse=True, **options)
+        return *forward, *gradients(nki, dout, q, k, v, **options)
+
+    clean = results()
+    q[:, ~visible.any(1)] = dout[:, ~visible.any(1)] = np.nan
+    k[:, ~visible.any(0)], v[:, ~visible.any(0)] = np.nan, np.inf
+    for dirty, expected in zip(results(), clean, strict=True):
+        assert np.isfinite(dirty).all()
+        assert_same(dirty, expected)
+
+
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_a_visible_nan_outlasts_later_tiles(nki, rng, softcap):
+    q, k, v = qkv(rng, Shape((), 1, 1, 2, 1100, 8))
+    k[0, 3, 0] = np.nan
+    options = {"key_range": (np.array([0, 4]), None), "softcap": softcap}
+    out, lse = nki.run(pk.attention, q, k, v, **options, return_lse=True)
+    assert np.isnan(out[0]).tolist() == [[True] * 8, [False] * 8]
+    assert np.isnan(lse[0]).tolist() == [True, False]
+
+
+def test_a_float64_mask_hides_only_at_its_own_lowest_value(nki, rng):
+    q, k, v = qkv(rng, Shape((), 1, 1, 3, 1))
+    mask = np.array([[-1e300], [np.finfo(np.float64).min], [-np.inf]])
+    out = nki.run(pk.attention, q, k, v, mask=mask)
+    assert_rows_close(out, v * np.array([[1.0], [0], [0]]), 1e-5)
+
+
+@pytest.mark.parametrize("q_len", [1, 4, 130])
+@pytest.mark.parametrize("kind", [int, np.array])
+def test_a_new_decode_position_compiles_nothing(chip, rng, q_len, kind):
+    arrays, counts = qkv(rng, Shape((), 2, 1, q_len, 1100)), []
+    for offset in 0, 1, 511, 512, 1100 - q_len:
+        check_attention(TARGET, *arrays, window=(600, 0), q_offset=kind(offset))
+        counts.append(len(chip.programs))
+    assert counts == [1 if kind is int else 2] * 5
+    assert chip.launches.count("attention") == 5
+
+
+def test_tiles_outside_the_band_are_left_out(chip, rng):
+    arrays, costs = qkv(rng, Shape((), 1, 1, 2048, 2048)), []
+    for options in {}, {"causal": True}, {"window": (64, 0)}:
+        chip.instructions = 0
+        pk.attention(*arrays, **options, backend="nki")
+        costs.append(chip.instructions)
+    assert costs[1] < 0.75 * costs[0]
+    assert costs[2] < 0.5 * costs[0]
+
+
+def test_a_broadcast_mask_is_not_expanded(chip, rng):
+    arrays, row = qkv(rng, Shape((1,), 4, 2, 5, 9)), np.arange(9) < 7
+    pk.attention(*arrays, mask=row, backend="nki")
+    programs = set(chip.programs)
+    pk.attention(*arrays, mask=np.broadcast_to(row, (1, 4, 5, 9)), backend="nki")
+    assert chip.programs == programs

@@ -1,0 +1,156 @@
+"""Torch tensors and JAX arrays reach NKI as they are, and fall back when declined.
+
+Host arrays stand in for a device's: their adapter is told that they are on Neuron,
+and may not look at their memory.
+"""
+
+import dataclasses
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import portakern as pk
+from portakern import _dispatch
+from portakern._libraries.jax import LIBRARY as JAX
+from portakern._libraries.torch.adapter import LIBRARY as TORCH
+from tests.backends.nki.targets import TARGET
+from tests.support import cases, checks
+from tests.support.cases import (
+    Shape,
+    backward_inputs,
+    indexer_inputs,
+    normal,
+    qkv,
+    tables,
+)
+from tests.support.targets import from_torch, to_torch
+
+SHAPE = Shape((2,), 4, 2, 5, 9, 8)
+FRAMEWORKS = {
+    "torch": (TORCH, to_torch, from_torch),
+    "jax": (JAX, jax.numpy.asarray, np.asarray),
+}
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def neuron(request, chip):
+    """A target that names no back end, so that the arrays choose."""
+    library, put, get = FRAMEWORKS[request.param]
+    with (
+        mock.patch.object(library, "native_backend", return_value="nki"),
+        mock.patch.object(library, "host_view", return_value=None),
+        mock.patch.object(library, "footprint", return_value=None),
+        # As for any tensor on a device, NumPy cannot borrow its memory.
+        mock.patch("portakern._libraries.torch.adapter.borrow", side_effect=TypeError),
+        mock.patch.object(_dispatch, "_reported", set()),
+    ):
+        operations = (*TARGET.operations, "sparse_attention")
+        yield dataclasses.replace(
+            TARGET, backend=None, put=put, get=get, operations=operations
+        )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [("float32", "bhsd"), ("bfloat16", "bshd")]
+)
+def test_every_kernel_runs(neuron, chip, rng, dtype, layout):
+    dout, q, k, v = backward_inputs(rng, SHAPE, dtype, layout=layout)
+    rows, weights = tables(rng, (20, 4)), (normal(rng, 8), normal(rng, 32))
+    positions = rng.integers(0, 20, (2, 5))
+    checks.check_rope(neuron, q, *rows, offset=3, layout=layout)
+    checks.check_qk_norm_rope(
+        neuron, q, dout, *weights, *rows, positions=positions, layout=layout
+    )
+    checks.check_attention(neuron, q, k, v, sinks=normal(rng, 4), layout=layout)
+    ranges = {"causal": True, "q_offset": np.array([1, 4]), "layout": layout}
+    mask = rng.random((2, 4, 5, 9)) < 0.7
+    checks.check_backward(neuron, dout, q, k, v, mask=mask, **ranges)
+    inputs = indexer_inputs(rng, SHAPE, dtype, layout=layout)
+    checks.check_indexer(neuron, *inputs, 12, **ranges)
+    assert chip.launches == [
+        *("rope", "qk_norm_rope", "attention"),
+        *("visibility", "attention", "visibility", "attention_backward"),
+        "lightning_indexer",
+    ]
+
+
+def test_a_bad_position_on_the_device_gives_nan(neuron, rng):
+    arrays = normal(rng, (4, 8)), *tables(rng, (20, 4))
+    result = neuron.run(pk.rope, *arrays, positions=np.array([-1, 0, 19, 20]))
+    assert np.isnan(result).all(1).tolist() == [True, False, False, True]
+
+
+@pytest.mark.parametrize("neuron", ["torch"], indirect=True)
+def test_torch_autograd_uses_the_backward_kernel(neuron, chip, rng):
+    dout, *arrays = backward_inputs(rng, SHAPE)
+    leaves = [to_torch(x).requires_grad_() for x in arrays]
+    pk.attention(*leaves, causal=True).backward(to_torch(dout))
+    results = [from_torch(leaf.grad) for leaf in leaves]
+    checks.assert_gradients(neuron, results, dout, *arrays, causal=True)
+    assert chip.launches == ["attention", "attention_backward"]
+
+
+@pytest.mark.parametrize("neuron", ["torch"], indirect=True)
+def test_torch_rotates_in_place(neuron, rng):
+    x, rows = normal(rng, (2, 5, 8)), tables(rng, (5, 4))
+    expected, tensor = neuron.run(pk.rope, x, *rows), to_torch(x)
+    assert pk.rope(tensor, *rows, out=tensor) is tensor
+    np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("neuron", ["jax"], indirect=True)
+def test_jax_differentiates_under_jit_with_a_traced_position(neuron, chip, rng):
+    @jax.jit
+    def gradients(dout, q, k, v, position):
+        def attend(*arrays):
+            return pk.attention(*arrays, causal=True, q_offset=position)
+
+        return jax.vjp(attend, q, k, v)[1](dout)
+
+    inputs = backward_inputs(rng, SHAPE)
+    for position in 0, 4:
+        results = [np.asarray(x) for x in gradients(*inputs, position)]
+        checks.assert_gradients(
+            neuron, results, *inputs, causal=True, q_offset=position
+        )
+    kernels = sorted(program[0] for program in chip.programs)
+    assert kernels == ["attention", "attention_backward", "visibility"]
+
+
+def test_a_declined_call_falls_back_with_one_warning(neuron, chip, rng):
+    inputs = *qkv(rng, SHAPE), cases.key_lists(rng, SHAPE)
+    with pytest.warns(pk.FallbackWarning, match="no NKI kernel for sparse attention"):
+        checks.check_sparse(neuron, *inputs)
+    checks.check_sparse(neuron, *inputs)  # A second warning would be an error.
+    assert not chip.launches
+
+
+def test_a_kernel_that_does_not_build_falls_back(neuron, chip, rng):
+    chip.generation = 2
+    with pytest.warns(pk.FallbackWarning, match="could not build .* needs Trn2"):
+        checks.check_attention(neuron, *qkv(rng, SHAPE))
+
+
+@pytest.mark.parametrize(
+    ("device", "kind", "backend"),
+    [("neuron", None, "nki"), ("xla", "NC_v3", "nki"), ("xla", "TPU v5", "portable")],
+)
+def test_torch_devices_are_recognised(device, kind, backend):
+    tensor = mock.Mock(torch.Tensor, is_cpu=False, is_cuda=False)
+    tensor.device.type = device
+    xla_model = SimpleNamespace(xla_device_kind=lambda: kind)
+    with mock.patch.dict(sys.modules, {"torch_xla.core.xla_model": xla_model}):
+        assert TORCH.native_backend(tensor) == backend
+
+
+def test_jax_devices_are_recognised():
+    array = SimpleNamespace(devices=lambda: [SimpleNamespace(platform="neuron")])
+    backends = [JAX.native_backend(array)]
+    with mock.patch.object(jax, "default_backend", return_value="neuron"):
+        jax.eval_shape(lambda tracer: backends.append(JAX.native_backend(tracer)), 1.0)
+    assert backends == ["nki", "nki"]

@@ -1,0 +1,167 @@
+"""Whatever state the compile cache is in, the result is right."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import portakern as pk
+import portakern_numba
+from portakern_numba.runtime import cache, loading
+from tests.backends.numba.calls import NUMBA
+from tests.support import cases, checks
+from tests.support.cases import Shape
+
+# Only compiling imports Numba.
+CALL = """
+import sys
+{}
+from tests.backends.numba.calls import check_rope
+check_rope()
+print("compiled" if "numba" in sys.modules else "loaded")
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PORTAKERN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="module")
+def good_code():
+    keys = [("sharing",), ("rope.rotate", "float32", "float32")]
+    builders = {"-".join(key): partial(loading._compile, *key) for key in keys}
+    return {name: cache.cached(name, build) for name, build in builders.items()}
+
+
+@pytest.fixture
+def entry(good_code, folder):
+    """Fill the cache with all that `CALL` needs, and return the kernel's file."""
+    for name in good_code:
+        cache.cached(name, partial(good_code.get, name))
+    (path,) = folder.glob("rope*")
+    return path
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """Copy the back end, for a test to alter."""
+    source, copy = Path(portakern_numba.__file__).parent, tmp_path / "portakern_numba"
+    return shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def use(installed):
+    return f"sys.path.insert(0, {str(installed.parent)!r})\n"
+
+
+def test_two_processes_fill_an_empty_cache_for_a_third(python, folder, tmp_path):
+    meet = (
+        "import os, time\n"
+        f"os.makedirs({str(tmp_path / 'ready')!r} + f'/{{os.getpid()}}')\n"
+        f"while len(os.listdir({str(tmp_path / 'ready')!r})) < 2: time.sleep(0.01)"
+    )
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(python, [CALL.format(meet)] * 2)) == ["compiled\n"] * 2
+    assert len(list(folder.iterdir())) == 2
+    assert python(CALL.format("")) == "loaded\n"
+
+
+def test_a_truncated_cache_is_mended(python, entry):
+    entry.write_bytes(entry.read_bytes()[:-1000])
+    assert [python(CALL.format("")) for _ in range(2)] == ["compiled\n", "loaded\n"]
+
+
+@pytest.mark.parametrize("damage", ["empty", "flipped", "swapped", "folder"])
+def test_any_damage_is_a_miss(folder, damage):
+    cache.cached("one", lambda: b"first")
+    cache.cached("two", lambda: b"other")
+    one, two = sorted(folder.iterdir())
+    contents = {
+        "empty": b"",
+        "flipped": one.read_bytes()[:-1] + b"T",
+        "swapped": two.read_bytes(),
+    }
+    if damage == "folder":
+        one.unlink()
+        one.mkdir()
+    else:
+        one.write_bytes(contents[damage])
+    assert cache.cached("one", lambda: b"rebuilt") == b"rebuilt"
+    assert cache.cached("two", lambda: b"rebuilt") == b"other"
+
+
+def test_another_cpu_does_not_share_the_cache(python, entry, folder):
+    assert python(CALL.format(""), NUMBA_CPU_NAME="generic") == "compiled\n"
+    assert python(CALL.format("")) == "loaded\n"
+    # Not even under this CPU's file name.
+    (foreign,) = set(folder.glob("rope*")) - {entry}
+    foreign.replace(entry)
+    assert cache.cached(entry.name.rpartition("-")[0], lambda: b"new") == b"new"
+
+
+def test_an_edited_helper_takes_effect(python, entry, installed):
+    script = f"""import sys
+{use(installed)}
+import numpy as np
+import portakern as pk
+x, zero = np.ones((1, 2), "float32"), np.zeros((1, 1), "float32")
+print(pk.rope(x, zero + 1, zero, backend="numba")[0, 0], "numba" in sys.modules)
+"""
+    assert python(script) == "1.0 False\n"
+    with (installed / "simd" / "vector.py").open("a") as source:
+        source.write("\nemit_fma = lambda builder, a, b, c: constant(a.type, 7.0)\n")
+    assert python(script) == "7.0 True\n"
+
+
+def test_code_built_across_an_edit_is_not_kept(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_fingerprint", lambda: "edited")
+    assert cache.cached("kernel", lambda: b"mixed") == b"mixed"
+    assert not folder.exists()
+
+
+def test_a_read_only_install_with_no_home(python, installed):
+    # Root ignores permissions, but cannot make a folder where a file stands.
+    (installed / "__pycache__").touch()
+    before = set(installed.rglob("*"))
+    homeless = """
+import os, pathlib
+sys.dont_write_bytecode = True
+for name in ("PORTAKERN_CACHE_DIR", "XDG_CACHE_HOME", "LOCALAPPDATA"):
+    os.environ.pop(name, None)
+os.path.expanduser = lambda path: path  # As it does for a user with no home.
+"""
+    assert python(CALL.format(use(installed) + homeless)) == "compiled\n"
+    assert set(installed.rglob("*")) == before
+
+
+def test_an_unusable_folder_gives_way_to_the_next(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("PORTAKERN_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(Path, "home", lambda: tmp_path)
+    cache.cached("kernel", lambda: b"code")
+    assert cache.cached("kernel", lambda: b"rebuilt") == b"code"
+    assert len(list((tmp_path / ".cache" / "portakern").iterdir())) == 1
+
+
+def test_new_shapes_strides_and_options_compile_nothing(rng, monkeypatch):
+    def call_everything(shape, view, name):
+        dout, q, k, v = cases.viewed(view, cases.backward_inputs(rng, shape))
+        options = cases.attention_options(rng, shape)[name]
+        checks.gradients(NUMBA, dout, q, k, v, **options)
+        picks = NUMBA.run(pk.lightning_indexer, q, k, dout[..., 0], 5)
+        NUMBA.run(pk.sparse_attention, q, k, v, picks)
+        NUMBA.run(pk.rope, q, *cases.tables(rng, (shape.q_len, shape.dim // 2)))
+
+    for shape in (cases.SMALL, Shape((1,), 1, 1, 1, 2000)):
+        call_everything(shape, np.copy, "plain")
+    loaded = []
+    monkeypatch.setattr(loading, "_load", lambda *key: loaded.append(key))
+    for size, view in enumerate(cases.VIEWS.values(), 1):
+        shape = Shape((size,), 2 * size, size, size**2, 300 * size, 6 * size, 7)
+        call_everything(shape, view, cases.ATTENTION_OPTIONS[-size])
+    assert not loaded

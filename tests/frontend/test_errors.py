@@ -1,0 +1,249 @@
+"""Bad input is refused, by name, before anything is written."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided
+
+import portakern as pk
+from tests.support.cases import read_only
+from tests.support.spies import spy_on
+
+
+def floats(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+def ints(*shape):
+    return np.zeros(shape, np.int64)
+
+
+Q, K, LSE = floats(2, 4, 3, 8), floats(2, 2, 5, 8), floats(2, 4, 3)
+TABLES = {"cos": floats(6, 4), "sin": floats(6, 4)}
+QKV = {"q": Q, "k": K, "v": K}
+GOOD = {
+    pk.rope: {"x": Q, **TABLES},
+    pk.qk_norm_rope: {
+        "q": Q,
+        "k": Q[:, :2],
+        "q_weight": floats(8),
+        "k_weight": floats(8),
+        **TABLES,
+    },
+    pk.attention: QKV,
+    pk.attention_backward: {"dout": Q, **QKV, "out": Q, "lse": LSE},
+    pk.merge_attention: {"outs": [Q, Q], "lses": [LSE, LSE]},
+    pk.lightning_indexer: {"q": Q, "k": K, "weights": LSE, "top_k": 2},
+    pk.sparse_attention: {**QKV, "indices": ints(2, 2, 3, 2)},
+    pk.packed_key_range: {"cu_seqlens_q": [0, 2, 5]},
+}
+
+# Each row: what is wrong, the error, and words from its message.
+COMMON = [
+    ({"layout": "bhds"}, ValueError, "layout must be .* got 'bhds'"),
+    ({"backend": "cuda"}, ValueError, "backend must be one of .*cupy"),
+    ({"backend": 0}, TypeError, "backend must be a name"),
+]
+QUERIES = [
+    ({"q": Q.tolist()}, TypeError, "q must be an array, got list"),
+    ({"q": None}, TypeError, "q must be an array"),
+    ({"q": Q.astype(int)}, TypeError, "q must be float16.* got int64; cast"),
+    ({"q": Q.astype(complex)}, TypeError, "q must be float16"),
+    ({"q": np.ma.array(Q)}, TypeError, "q is a masked array"),
+    ({"q": floats(8)}, ValueError, "q must have shape"),
+    ({"k": K.astype(bool)}, TypeError, "k must be float16"),
+    ({"k": np.ma.array(K)}, TypeError, "k is a masked array"),
+    ({"k": K[0]}, ValueError, "k must have 4 axes"),
+    ({"k": K[:1]}, ValueError, r"batch axes \(2,\).*do not broadcast"),
+]
+KEYS = [
+    ({"k": K[..., :6]}, ValueError, "k must have q's head size, 8, got 6"),
+    ({"k": floats(2, 3, 5, 8)}, ValueError, "must divide.*layout='bshd'"),
+    ({"k": K[:, :0]}, ValueError, "must divide"),
+]
+VALUES = [
+    ({"v": K[:, :, :4]}, ValueError, "v must match the shape of k"),
+    ({"v": K[:, :1]}, ValueError, "v must match the shape of k"),
+    ({"v": K.astype("f2")}, TypeError, "v must have k's dtype, float32, got float16"),
+    ({"scale": np.nan}, ValueError, "scale must be finite"),
+    ({"scale": 1e39}, ValueError, "scale must be finite in float32"),
+    ({"scale": 10**400}, ValueError, "scale must be finite"),
+    ({"scale": "1"}, TypeError, "scale must be a real number"),
+    ({"scale": floats(4)}, TypeError, "scale must be a real number"),
+]
+RANGES = [
+    ({"causal": "no"}, TypeError, "causal must be True or False"),
+    ({"q_offset": 1.0}, TypeError, "q_offset must be an"),
+    ({"q_offset": True}, TypeError, "q_offset must be an"),
+    ({"q_offset": floats(2)}, TypeError, "q_offset must hold integers"),
+    ({"q_offset": ints(3)}, ValueError, r"q_offset must have shape \(2,\)"),
+    ({"q_offset": [0, 2**70]}, TypeError, "q_offset must hold numbers that fit"),
+    ({"key_range": 3}, TypeError, "key_range must be a pair"),
+    ({"key_range": (0, 1, 2)}, ValueError, "key_range must be a pair"),
+    ({"key_range": (ints(2), None)}, ValueError, r"key_range\[0\] must have shape"),
+    ({"key_range": (0, ints(3))}, ValueError, r"key_range\[1\] must have shape"),
+    ({"key_range": (0, [[1], [1, 2]])}, ValueError, "rectangular"),
+    ({"key_range": (0, 4), "causal": True}, ValueError, "q_offset must be given"),
+]
+WINDOWS = [
+    ({"window": 3}, ValueError, "window=3 is ambiguous"),
+    ({"window": (-1, 0)}, ValueError, "window must not be negative.*None"),
+    ({"window": (1.5, 0)}, TypeError, r"window\[0\] must be an int"),
+    ({"window": (1,)}, ValueError, "window must be a pair"),
+]
+SCORES = [
+    ({"key_range": (0, 4), "window": (1, 1)}, ValueError, "q_offset must be given"),
+    ({"mask": ints(3, 5)}, TypeError, "mask must be boolean.*mask != 0"),
+    ({"mask": [1, 1, 0, 0, 0]}, TypeError, "mask must be boolean"),
+    ({"mask": floats(2, 3, 5)}, ValueError, "mask must broadcast"),
+    ({"mask": floats(2, 5)}, ValueError, "mask must broadcast"),
+    ({"mask": floats(2, 2, 3, 5)}, ValueError, "mask must broadcast"),
+    ({"mask": floats(1, 1, 1, 3, 5)}, ValueError, "mask must broadcast"),
+    ({"mask": np.ma.array(floats(5))}, TypeError, "mask is a masked array"),
+    ({"softcap": 0}, ValueError, "softcap must be positive"),
+    ({"softcap": -1.0}, ValueError, "softcap must be positive"),
+    ({"softcap": np.inf}, ValueError, "softcap must be finite"),
+    ({"softcap": 1e-45}, ValueError, "softcap is too extreme"),
+]
+SINKS = [
+    ({"sinks": floats(2)}, ValueError, r"sinks must have shape \(q_heads,\)"),
+    ({"sinks": ints(4)}, TypeError, "sinks must be float16"),
+]
+OUT = [
+    ({"out": Q.tolist()}, TypeError, "out must be an array"),
+    ({"out": Q.astype("f8")}, TypeError, "out must be float32, got float64"),
+    ({"out": floats(2, 3, 4, 8)}, ValueError, r"out must have shape \(2, 4, 3, 8\)"),
+    ({"out": read_only(Q)}, ValueError, "out must be writable"),
+    ({"out": np.ma.array(Q)}, TypeError, "out is a masked array"),
+    ({"out": as_strided(Q, strides=(0, 96, 32, 4))}, ValueError, "overlap itself"),
+    ({"out": as_strided(Q, strides=(384, 96, 28, 4))}, ValueError, "overlap itself"),
+]
+OWN_ROWS = {"cos": floats(2, 3, 4), "sin": floats(2, 3, 4)}
+ROTATION = [
+    ({"cos": ints(6, 4)}, TypeError, "cos must be float16"),
+    ({"sin": floats(5, 4)}, ValueError, "sin must have the shape of cos"),
+    (dict.fromkeys(TABLES, floats(6, 8)), ValueError, "doubled tables"),
+    (dict.fromkeys(TABLES, floats(6, 2)), ValueError, "pass rotary_dim=4"),
+    (dict.fromkeys(TABLES, floats(2, 4)), ValueError, "build longer tables"),
+    (dict.fromkeys(TABLES, floats(4)), ValueError, "cos must have shape"),
+    (dict.fromkeys(TABLES, floats(3, 3, 4)), ValueError, "cos must have shape"),
+    (dict.fromkeys(TABLES, floats(2, 4, 4)), ValueError, "cos must cover the 3 tokens"),
+    (OWN_ROWS | {"offset": 1}, ValueError, "its own row"),
+    (OWN_ROWS | {"positions": ints(3)}, ValueError, "its own row"),
+    ({"rotary_dim": 7}, ValueError, "rotary_dim.* even"),
+    ({"rotary_dim": 10}, ValueError, "rotary_dim.* between 0 and"),
+    ({"rotary_dim": 8.0}, TypeError, "rotary_dim must be an int"),
+    ({"offset": 4}, ValueError, "offset must keep every token.* from 4 to 6"),
+    ({"offset": -1}, ValueError, "offset must keep every token"),
+    ({"offset": [0, 4]}, ValueError, "offset must keep every token"),
+    ({"offset": ints(3)}, ValueError, "offset must have shape"),
+    ({"offset": 1, "positions": ints(3)}, ValueError, "not both"),
+    ({"positions": 3}, TypeError, "pass offset="),
+    ({"positions": floats(3)}, TypeError, "positions must hold integers"),
+    ({"positions": ints(4)}, ValueError, "positions must cover.*layout='bshd'"),
+    ({"positions": ints(2, 1)}, ValueError, "positions must cover"),
+    ({"positions": ints(3, 3)}, ValueError, "positions must have shape"),
+    ({"positions": [0, 1, -1]}, ValueError, "positions must keep"),
+    ({"interleaved": None}, TypeError, "interleaved must be True or False"),
+]
+BAD = {
+    pk.rope: [
+        *COMMON + ROTATION + OUT,
+        ({"x": Q[..., :7]}, ValueError, "rotary_dim, which defaults to the head size"),
+    ],
+    pk.qk_norm_rope: [
+        *COMMON + QUERIES + ROTATION,
+        ({"k": K}, ValueError, "k must have q's length"),
+        ({"k_weight": floats(32)}, ValueError, r"k_weight must have shape \(8,\)"),
+        ({"q_weight": None}, TypeError, "q_weight must be an array"),
+        ({"eps": -1e-6}, ValueError, "eps must not be negative"),
+        ({"eps": np.nan}, ValueError, "eps must be finite"),
+        ({"out": Q}, TypeError, "out must be a pair"),
+        ({"out": (Q, Q[:, 2:])}, ValueError, "must not overlap each other"),
+        ({"out": (Q, K)}, ValueError, r"out\[1\] must have shape"),
+    ],
+    pk.attention: COMMON
+    + QUERIES
+    + KEYS
+    + VALUES
+    + RANGES
+    + WINDOWS
+    + SCORES
+    + SINKS
+    + OUT,
+    pk.attention_backward: [
+        *COMMON + QUERIES + KEYS + VALUES + RANGES + WINDOWS + SCORES,
+        ({"dout": Q[..., :4]}, ValueError, "dout must have the shape"),
+        ({"out": K}, ValueError, "out must have the shape"),
+        ({"lse": floats(2, 3, 4)}, ValueError, "lse must have shape.*either layout"),
+        ({"dlse": floats(3)}, ValueError, "dlse must have shape"),
+    ],
+    pk.merge_attention: [
+        *SINKS,
+        ({"outs": [], "lses": []}, ValueError, "at least one"),
+        ({"lses": [LSE]}, ValueError, "got 2 and 1"),
+        ({"outs": np.stack([Q, Q])}, TypeError, r"pass list\(outs\)"),
+        ({"outs": [Q, K]}, ValueError, r"outs\[1\] must have shape"),
+        ({"outs": [Q, Q.astype("f2")]}, TypeError, r"outs\[1\] must be float32"),
+        ({"layout": "bshd"}, ValueError, r"lses\[0\] must have shape"),
+    ],
+    pk.lightning_indexer: [
+        *COMMON + QUERIES + KEYS + RANGES,
+        ({"q": Q[0, 0], "k": K[0, 0]}, ValueError, "q must have shape"),
+        ({"weights": floats(2, 3, 4)}, ValueError, "weights must have q's shape"),
+        ({"top_k": -1}, ValueError, "top_k must be between"),
+        ({"top_k": 2**63}, ValueError, "top_k must be between"),
+        ({"top_k": 2.0}, TypeError, "top_k must be an int"),
+        ({"k": np.broadcast_to(Q[0, 0, 0], (2, 2, 2**31, 8))}, ValueError, "int32"),
+    ],
+    pk.sparse_attention: [
+        *COMMON + QUERIES + KEYS + VALUES + SINKS + OUT,
+        ({"indices": floats(2, 2, 3, 2)}, TypeError, "indices must hold integers"),
+        ({"indices": ints(2, 4, 3, 2)}, ValueError, "indices must have shape"),
+        ({"indices": ints(2, 3, 2)}, ValueError, "indices must have shape"),
+        ({"indices": ints(2, 1, 3, 40) + 5}, ValueError, "below kv_len, 5"),
+    ],
+    pk.packed_key_range: [
+        *WINDOWS,
+        ({"cu_seqlens_q": [2, 5]}, ValueError, "start at 0.*cumsum"),
+        ({"cu_seqlens_q": [0, 5, 2]}, ValueError, "never fall"),
+        ({"cu_seqlens_q": []}, ValueError, "cu_seqlens_q must have shape"),
+        ({"cu_seqlens_q": [0.0, 2.0]}, TypeError, "must hold integers"),
+        ({"cu_seqlens_k": [0, 5]}, ValueError, "cu_seqlens_k must have 3 entries"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "error", "words"),
+    [
+        pytest.param(function, *row, id=f"{function.__name__}-{'-'.join(row[0])}")
+        for function, rows in BAD.items()
+        for row in rows
+    ],
+)
+def test_bad_input(function, change, error, words):
+    outs = np.full_like(Q, 7), np.full_like(Q[:, :2], 7)
+    arguments = GOOD[function].copy()
+    if function in (pk.rope, pk.attention, pk.sparse_attention, pk.qk_norm_rope):
+        arguments["out"] = outs if function is pk.qk_norm_rope else outs[0]
+    with spy_on("numba") as calls, pytest.raises(error, match=words):
+        function(**arguments | change)
+    assert not calls
+    assert all((out == 7).all() for out in outs)
+
+
+@pytest.mark.parametrize("function", GOOD)
+def test_the_unchanged_arguments_are_good(function):
+    assert function(**GOOD[function]) is not None
+
+
+def test_mixed_devices_and_libraries():
+    import array_api_strict as xp
+
+    q, k = xp.asarray(Q), xp.asarray(K, device=xp.Device("device1"))
+    with pytest.raises(TypeError, match=r"k must be on .*CPU.* got .*device1"):
+        pk.attention(q, k, k)
+    with pytest.raises(TypeError, match="k must be a numpy array, as q is"):
+        pk.attention(Q, k, k)
+    with pytest.raises(TypeError, match="mask must be on"):
+        pk.attention(k, k, k, mask=xp.ones(5))

@@ -1,0 +1,46 @@
+import zlib
+
+import dask
+import pytest
+
+import portakern as pk
+from portakern._dispatch import OPERATIONS, load
+from tests.libraries.dask.chunking import dask_target
+
+
+@pytest.fixture(autouse=True)
+def _one_task_at_a_time():
+    with dask.config.set(scheduler="synchronous"):
+        yield
+
+
+@pytest.fixture
+def chunked(request):
+    """A target that cuts every array differently, and differently in every test."""
+    return dask_target(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(params=["dask options", "numpy options"])
+def either(request):
+    """Like `chunked`, and again with the small arguments left in NumPy."""
+    seed = zlib.crc32(request.node.name.encode())
+    return dask_target(seed, lazy_options=request.param == "dask options")
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """Record each call that the Numba back end completes, with its thread count."""
+    calls = []
+    numba = load("numba")
+
+    def recording(kernel):
+        def run(call):
+            results = kernel(call)
+            calls.append((call, pk.get_num_threads()))
+            return results
+
+        return run
+
+    for operation in OPERATIONS.values():
+        monkeypatch.setattr(numba, operation, recording(getattr(numba, operation)))
+    return calls

@@ -1,0 +1,223 @@
+"""PyTorch and JAX arrays on their way to the CuPy and NKI back ends.
+
+Host arrays stand in for a device's, and the kernels are emulated. Only the last test
+runs on a real GPU.
+"""
+
+import sys
+import weakref
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import portakern as pk
+from portakern._libraries.jax import LIBRARY as JAX
+from portakern._libraries.torch.adapter import LIBRARY as TORCH
+from tests.backends.cupy.emulator import emulate
+from tests.backends.cupy.emulator.machine import DeviceArray
+from tests.backends.nki import targets as nki_targets
+from tests.support import cases, oracle
+from tests.support.accuracy import assert_rows_close, tolerance
+from tests.support.cases import Shape
+from tests.support.checks import assert_gradients
+from tests.support.spies import spy_on
+from tests.support.targets import from_torch, to_torch
+
+SHAPE = Shape((1,), 2, 1, 9, 20)
+OPTIONS = {"causal": True, "key_range": ([[3]], None), "sinks": [0.5, 1.0]}
+
+
+def pretend(library, backend):
+    return mock.patch.object(library, "native_backend", return_value=backend)
+
+
+@contextmanager
+def borrowed_gpu():
+    """Stand in for CuPy's half of DLPack. Gives a log of streams and exchanges.
+
+    It offers no way to wait for a stream.
+    """
+    log = []
+
+    @contextmanager
+    def using(stream):
+        log.append(stream)
+        yield
+        log.append("left")
+
+    def from_dlpack(array):
+        log.append("lent")
+        view = np.from_dlpack(array).view(DeviceArray)
+        weakref.finalize(view, log.append, "returned")
+        return view
+
+    cuda = SimpleNamespace(
+        Device=lambda _: machine.device,
+        Stream=SimpleNamespace(from_external=using),
+        ExternalStream=using,
+    )
+    cupy = SimpleNamespace(cuda=cuda, from_dlpack=from_dlpack)
+    with (
+        emulate() as machine,
+        mock.patch("portakern._libraries.torch.adapter.import_cupy", return_value=cupy),
+        mock.patch("portakern._libraries.jax.import_cupy", return_value=cupy),
+    ):
+        yield log
+
+
+def check_torch(rng, backend, kind=None, device="cpu"):
+    dout, *inputs = cases.backward_inputs(rng, SHAPE)
+    leaves = [to_torch(x).to(device).requires_grad_() for x in inputs]
+    with spy_on(backend) as calls:
+        pk.attention(*leaves, **OPTIONS).backward(to_torch(dout).to(device))
+        out = torch.empty_like(leaves[0])
+        with torch.no_grad():
+            assert pk.attention(*leaves, **OPTIONS, out=out) is out
+    assert len(calls) == 3
+    expected, _ = oracle.attention(*inputs, **OPTIONS)
+    assert_rows_close(from_torch(out.cpu()), expected, tolerance(kind, "float32"))
+    results = [from_torch(x.grad.cpu()) for x in leaves]
+    assert_gradients(kind, results, dout, *inputs, **OPTIONS)
+
+
+def check_jax(rng, backend, kind=None, transform=lambda function: function):
+    dout, *inputs = cases.backward_inputs(rng, SHAPE)
+
+    def pull(*inputs):
+        return jax.vjp(lambda *x: pk.attention(*x, **OPTIONS), *inputs)[1](dout)
+
+    with spy_on(backend) as calls:
+        results = [np.asarray(x) for x in transform(pull)(*map(jnp.asarray, inputs))]
+    assert len(calls) == 2
+    assert_gradients(kind, results, dout, *inputs, **OPTIONS)
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    """Stand in for PyTorch's current CUDA stream."""
+    stream = SimpleNamespace(cuda_stream=7)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    return stream
+
+
+@pytest.mark.parametrize("protocol", [True, False])
+def test_tensors_reach_cupy_on_torchs_current_stream(rng, stream, protocol):
+    if protocol:
+        stream.__cuda_stream__ = lambda: (0, 7)
+    with borrowed_gpu() as log, pretend(TORCH, "cupy"):
+        check_torch(rng, "cupy")
+    events = [event for event in log if event != "returned"]
+    assert events[:7] == [stream if protocol else 7, *["lent"] * 5, "left"]
+
+
+@pytest.mark.usefixtures("stream")
+def test_a_lazily_negated_tensor_keeps_its_sign_in_cupy(rng):
+    q, k, v = map(to_torch, cases.qkv(rng, SHAPE))
+    negated = torch.complex(v, -v).conj().imag
+    assert negated.is_neg()
+    with borrowed_gpu(), pretend(TORCH, "cupy"), spy_on("cupy") as calls:
+        results = [pk.attention(q, k, x, backend="cupy") for x in (v, negated)]
+    assert len(calls) == 2
+    assert torch.equal(*results)
+
+
+@pytest.mark.usefixtures("stream")
+def test_a_tensor_with_freed_storage_never_reaches_cupy(rng):
+    q, k, v = (to_torch(x).clone() for x in cases.qkv(rng, SHAPE))
+    v.untyped_storage().resize_(0)
+    with (
+        borrowed_gpu(),
+        pretend(TORCH, "cupy"),
+        pytest.raises(ValueError, match="resized to 0"),
+    ):
+        pk.attention(q, k, v, backend="cupy")
+
+
+def test_jax_arrays_reach_cupy_unless_they_are_traced(rng):
+    with borrowed_gpu(), pretend(JAX, "cupy"):
+        check_jax(rng, "cupy")
+        with (
+            mock.patch("portakern._dispatch._reported", set()),
+            pytest.warns(pk.FallbackWarning, match="traced"),
+        ):
+            check_jax(rng, "portable", transform=jax.jit)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "in-jit"])
+def test_jax_inputs_stay_borrowed_until_the_results_are_copied(rng, transform):
+    inputs = cases.qkv(rng, SHAPE)
+    arrays = [jnp.asarray(x) for x in inputs]
+    adopted, adopt = [], jnp.from_dlpack
+
+    def from_dlpack(result):
+        log.append("adopted")
+        adopted.append(adopt(result))
+        return adopted[-1]
+
+    with (
+        borrowed_gpu() as log,
+        pretend(JAX, "cupy"),
+        mock.patch.object(jnp, "from_dlpack", from_dlpack),
+    ):
+        out = transform(lambda: pk.attention(*arrays, backend="cupy"))()
+    assert log == [*["lent"] * 3, "adopted", "lent", *["returned"] * 4]
+    assert out.unsafe_buffer_pointer() != adopted[0].unsafe_buffer_pointer()
+    expected, _ = oracle.attention(*inputs)
+    assert_rows_close(np.asarray(out), expected, tolerance(None, "float32"))
+
+
+def test_cuda_tensors_without_cupy_say_what_to_install(rng, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    inputs = map(to_torch, cases.qkv(rng, SHAPE))
+    with (
+        pretend(TORCH, "cupy"),
+        pytest.raises(pk.BackendError, match="pip install"),
+    ):
+        pk.attention(*inputs, backend="cupy")
+
+
+def test_tensors_and_jax_arrays_reach_nki(rng):
+    with nki_targets.open_target("nki") as kind, nki_targets.open_model():
+        with pretend(TORCH, "nki"):
+            check_torch(rng, "nki", kind)
+        with pretend(JAX, "nki"):
+            check_jax(rng, "nki", kind, jax.jit)
+
+
+@pytest.mark.parametrize(
+    ("device", "chip", "backend"),
+    [
+        ("cuda", None, "cupy"),
+        ("mps", None, "portable"),
+        ("neuron", None, "nki"),
+        ("xla", "NC_v3", "nki"),
+        ("xla", "TPU v5", "portable"),
+    ],
+)
+def test_torch_devices_are_recognised(monkeypatch, device, chip, backend):
+    xla = SimpleNamespace(xla_device_kind=lambda: chip)
+    monkeypatch.setitem(sys.modules, "torch_xla.core.xla_model", xla)
+    kind = SimpleNamespace(type=device)
+    tensor = SimpleNamespace(is_cpu=False, is_cuda=device == "cuda", device=kind)
+    assert TORCH.native_backend(tensor) == backend
+
+
+@pytest.mark.parametrize(
+    ("platform", "backend"), [("gpu", "cupy"), ("neuron", "nki"), ("tpu", "portable")]
+)
+def test_jax_devices_are_recognised(platform, backend):
+    array = SimpleNamespace(devices=lambda: [SimpleNamespace(platform=platform)])
+    assert JAX.native_backend(array) == backend
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU here")
+def test_tensors_on_a_real_gpu(rng):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        check_torch(rng, "cupy", device="cuda")

@@ -1,0 +1,93 @@
+"""Run an operation on a target, compare it with the oracle, and return its results."""
+
+import numpy as np
+
+import portakern as pk
+from tests.support import oracle
+from tests.support.accuracy import (
+    GRADIENT_FACTOR,
+    assert_lse_close,
+    assert_rows_close,
+    sum_dtype,
+    tolerance,
+    typical_norm,
+)
+
+
+def check_rope(target, x, cos, sin, **options):
+    out = target.run(pk.rope, x, cos, sin, **options)
+    assert out.dtype.name == x.dtype.name
+    expected = oracle.rope(x, cos, sin, **options)
+    assert_rows_close(out, expected, tolerance(target, x.dtype))
+    return out
+
+
+def check_qk_norm_rope(target, q, k, *others, **options):
+    outs = target.run(pk.qk_norm_rope, q, k, *others, **options)
+    expected = oracle.qk_norm_rope(q, k, *others, **options)
+    for x, out, wanted in zip((q, k), outs, expected, strict=True):
+        assert out.dtype.name == x.dtype.name
+        assert_rows_close(out, wanted, tolerance(target, x.dtype))
+    return outs
+
+
+def check_attention(target, q, k, v, **options):
+    results = target.run(pk.attention, q, k, v, return_lse=True, **options)
+    assert_attended(target, q, results, oracle.attention(q, k, v, **options))
+    return results
+
+
+def check_sparse(target, q, *others, **options):
+    results = target.run(pk.sparse_attention, q, *others, return_lse=True, **options)
+    assert_attended(target, q, results, oracle.sparse_attention(q, *others, **options))
+    return results
+
+
+def assert_attended(target, q, results, expected):
+    out, lse = results
+    assert (out.dtype.name, lse.dtype) == (q.dtype.name, sum_dtype(q.dtype.type))
+    assert_rows_close(out, expected[0], tolerance(target, q.dtype))
+    assert_lse_close(lse, expected[1], tolerance(target, q.dtype))
+    assert not out[~expected[0].any(-1)].any(), "a query that sees no key gets zeros"
+
+
+def gradients(target, dout, q, k, v, *, dlse=None, sinks=None, **options):
+    """Run the forward pass and then the backward one."""
+    saved = target.run(pk.attention, q, k, v, sinks=sinks, return_lse=True, **options)
+    inputs = dout, q, k, v, *saved
+    return target.run(pk.attention_backward, *inputs, dlse=dlse, **options)
+
+
+def check_backward(target, dout, q, k, v, **options):
+    results = gradients(target, dout, q, k, v, **options)
+    assert_gradients(target, results, dout, q, k, v, **options)
+    return results
+
+
+def assert_gradients(target, results, dout, q, k, v, *, dlse=None, **options):
+    expected = oracle.attention_backward(dout, q, k, v, dlse=dlse, **options)
+    # dq and dk are differences of two terms, which cancel when one key has all the
+    # weight. This dlse removes the second term; a quarter of the first is the floor.
+    products = oracle.wide(dout) * oracle.attention(q, k, v, **options)[0]
+    delta = oracle.heads_first(products, options.get("layout")).sum(-1)
+    terms = oracle.attention_backward(dout, q, k, v, dlse=delta, **options)
+    for x, actual, wanted, term in zip(
+        (q, k, v), results, expected, terms, strict=True
+    ):
+        assert actual.dtype.name == x.dtype.name
+        limit = GRADIENT_FACTOR * tolerance(target, q.dtype, x.dtype)
+        assert_rows_close(actual, wanted, limit, floor=typical_norm(term) / 4)
+        unused = ~(wanted.any(-1) | term.any(-1))
+        assert not actual[unused].any(), "what takes no part gets a zero gradient"
+
+
+def check_indexer(target, q, k, weights, top_k, **options):
+    """Demand the exact answer, which suits whole-number inputs."""
+    inputs = q, k, weights, top_k
+    results = target.run(pk.lightning_indexer, *inputs, return_scores=True, **options)
+    assert [x.dtype for x in results] == [np.int32, sum_dtype(q.dtype.type)]
+    expected = oracle.lightning_indexer(*inputs, **options)
+    for actual, wanted in zip(results, expected, strict=True):
+        assert actual.shape == wanted.shape
+        np.testing.assert_array_equal(actual, wanted)
+    return results
