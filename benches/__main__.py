@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benches import machine
-from benches.section import Section, Settings
-from benches.tables import terminal_line
-from benches.timing import QUICK, THOROUGH, format_seconds
+from benches.harness import machine
+from benches.harness.section import Section, Settings
+from benches.harness.timing import QUICK, THOROUGH, format_seconds
+from benches.report.tables import terminal_line
 
 # Each is a module with a function `run`.
 SECTIONS = ("targets", "startup", "memory", "agreement", "model", "scaling", "sweep")
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print("{cpu}, {threads} threads; {backend}".format_map(about))
     found = False
     for name in SECTIONS if "all" in names else names:
-        section: Section = importlib.import_module(f"benches.{name}").run
+        section: Section = importlib.import_module(f"benches.sections.{name}").run
         print(f"\n{name}\n{terminal_line(name)}", flush=True)
         rows = []
         for row in section(settings):

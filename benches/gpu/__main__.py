@@ -14,7 +14,7 @@ from typing import Any
 import portakern as pk
 import portakern_cupy
 from benches.gpu import checks
-from benches.timing import format_seconds
+from benches.harness.timing import format_seconds
 from portakern._contract import DeclinedError
 
 # Each step is cut off after this many seconds, so that the later ones still run.

@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from benches.workload import Array
+from benches.harness.workload import Array
 
 _TURN_SECONDS = 0.02
 _MOST_CALLS = 200

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
-from benches.workload import ROTATIONS, Array, Inputs, Workload
+from benches.harness.workload import ROTATIONS, Array, Inputs, Workload
 
 Tensors: TypeAlias = dict[str, Tensor]
 Peer: TypeAlias = Callable[[], tuple[Tensor, ...]]

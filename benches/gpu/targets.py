@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from benches.checking import WrongResultError, check
 from benches.gpu import peers
 from benches.gpu.peers import EFFICIENT, FLASH, FORMULA
-from benches.timing import Timing
-from benches.workload import ROTATIONS, Array, Workload
+from benches.harness.checking import WrongResultError, check
+from benches.harness.timing import Timing
+from benches.harness.workload import ROTATIONS, Array, Workload
 
 OURS, COPY = "portakern", "copy"
 _PEER_LENIENCY = 4  # Peers may round between steps.

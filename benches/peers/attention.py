@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from benches.blocked_numpy import blocked_attention
+from benches.harness.workload import Array, Inputs, Workload
 from benches.peers import onnx_runtime
 from benches.peers.base import Peer, to_numpy, to_torch
+from benches.peers.blocked_numpy import blocked_attention
 from benches.peers.onnx_runtime import MICROSOFT, merge_heads, operator, split_heads
-from benches.workload import Array, Inputs, Workload
 
 
 def reference(work: Workload, inputs: Inputs) -> list[Array]:

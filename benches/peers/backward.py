@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from benches.harness.workload import Array, Inputs, Workload
 from benches.peers.base import Peer, to_numpy, to_torch
-from benches.workload import Array, Inputs, Workload
 
 
 def reference(work: Workload, inputs: Inputs) -> list[Array]:

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from benches.workload import Array
+from benches.harness.workload import Array
 
 
 def to_torch(array: Array) -> torch.Tensor:

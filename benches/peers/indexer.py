@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
+from benches.harness.workload import Array, Inputs, Workload
 from benches.peers.base import Peer, to_numpy, to_torch
-from benches.workload import Array, Inputs, Workload
 
 _BLOCK = 8
 

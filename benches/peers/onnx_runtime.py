@@ -8,7 +8,7 @@ import onnxruntime
 from onnx import helper
 
 import portakern as pk
-from benches.workload import Array
+from benches.harness.workload import Array
 
 onnxruntime.disable_telemetry_events()
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch.nn.functional import rms_norm
 
+from benches.harness.workload import Array, Inputs, Workload
 from benches.peers import onnx_runtime
 from benches.peers.base import Peer, to_numpy, to_torch
-from benches.workload import Array, Inputs, Workload
 
 _EPS = 1e-6  # qk_norm_rope's default
 

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from benches.harness.workload import Array, Inputs, Workload
 from benches.peers.base import Peer, to_numpy, to_torch
-from benches.workload import Array, Inputs, Workload
 
 _BLOCK = 8  # queries whose keys are gathered at once, so that they stay in the cache
 

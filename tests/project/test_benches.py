@@ -9,11 +9,13 @@ import pytest
 
 import portakern as pk
 from benches import __main__ as harness
-from benches import agreement, memory, race, report, scaling, sweep, targets, timing
-from benches.checking import WrongResultError
+from benches.harness import race, timing
+from benches.harness.checking import WrongResultError
+from benches.harness.section import Settings
 from benches.peers import sparse
 from benches.peers.base import Peer
-from benches.section import Settings
+from benches.report import __main__ as report
+from benches.sections import agreement, memory, scaling, sweep, targets
 
 ONCE = Settings("numba", timing.Effort(rounds=1, turn_seconds=0), True, ())
 

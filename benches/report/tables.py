@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from benches.section import Row
-from benches.startup import FIRST_TARGET, LATER_TARGET
-from benches.timing import format_seconds
+from benches.harness.section import Row
+from benches.harness.timing import format_seconds
+from benches.sections.startup import FIRST_TARGET, LATER_TARGET
 
 
 class Column(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benches.workload import Array
+from benches.harness.workload import Array
 
 _ROWS = 256  # for one matrix product: a block of queries times their group of heads
 _SCORES = 1 << 19  # for one step, so that the softmax stays in the cache

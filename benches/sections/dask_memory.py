@@ -131,7 +131,7 @@ def worst_row_error(result: Floats, expected: Floats) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m benches.dask_memory", description=__doc__
+        prog="python -m benches.sections.dask_memory", description=__doc__
     )
     parser.add_argument("case", choices=CASES, nargs="?", default="long-cache")
     case = CASES[parser.parse_args().case]

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from benches.race import Case, race
-from benches.section import Row, Settings
-from benches.workload import Workload
+from benches.harness.race import Case, race
+from benches.harness.section import Row, Settings
+from benches.harness.workload import Workload
 
 _attention = partial(Workload, "attention")
 _backward = partial(Workload, "attention_backward")

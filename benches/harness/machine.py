@@ -13,7 +13,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import portakern as pk
-from benches.timing import settle
+from benches.harness.timing import settle
 from portakern._dispatch import load
 from portakern_numba.launch import probes
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import matplotlib
 
-from benches.charts import CHARTS, by_centre
-from benches.section import Row
-from benches.tables import COLUMNS, Column, rst_table
+from benches.harness.section import Row
+from benches.report.charts import CHARTS, by_centre
+from benches.report.tables import COLUMNS, Column, rst_table
 
 _STYLE: dict[Any, Any] = {
     "font.size": 9,

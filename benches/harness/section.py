@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from benches.timing import Effort
+from benches.harness.timing import Effort
 
 Row: TypeAlias = dict[str, Any]  # one line of a table, as the results file holds it
 

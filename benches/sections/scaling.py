@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benches.section import Row, Settings
-from benches.timing import QUICK, take_turns
-from benches.workload import Workload
+from benches.harness.section import Row, Settings
+from benches.harness.timing import QUICK, take_turns
+from benches.harness.workload import Workload
 
 SCALES = (1, 2, 5, 10)
 

@@ -1,4 +1,4 @@
-"""What PyTorch and transformers users get: ``python -m benches.frameworks``.
+"""What PyTorch and transformers users get: ``python -m benches.sections.frameworks``.
 
 ``overhead`` times small calls on CPU tensors beside the same calls on NumPy arrays.
 ``modernbert`` times a whole encoder with our attention beside ``sdpa``.
@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 import portakern as pk
-from benches import machine
-from benches.timing import Effort, format_seconds, take_turns
+from benches.harness import machine
+from benches.harness.timing import Effort, format_seconds, take_turns
 from portakern.integrations.transformers import register
 
 OVERHEAD_TARGET = 25e-6

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benches.workload import Array, Workload
+from benches.harness.workload import Array, Workload
 from portakern._selfcheck.runner import TOLERANCES, row_error
 
 INDEX_AGREEMENT = 0.999

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benches import fresh
-from benches.section import Row, Settings
-from benches.workload import Workload
+from benches.harness import fresh
+from benches.harness.section import Row, Settings
+from benches.harness.workload import Workload
 
 FIRST_TARGET = 10.0
 LATER_TARGET = 1.0

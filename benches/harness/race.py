@@ -5,13 +5,13 @@ from dataclasses import asdict
 from typing import Literal, NamedTuple
 
 import portakern as pk
-from benches import machine
-from benches.checking import check
+from benches.harness import machine
+from benches.harness.checking import check
+from benches.harness.section import Row, Settings
+from benches.harness.timing import Timing, one_turn, settle, take_turns
+from benches.harness.workload import Array, Inputs, Workload
 from benches.peers import BY_OPERATION
 from benches.peers.base import to_numpy
-from benches.section import Row, Settings
-from benches.timing import Timing, one_turn, settle, take_turns
-from benches.workload import Array, Inputs, Workload
 
 OURS = "portakern"
 _PROBE = "probe"

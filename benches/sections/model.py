@@ -10,11 +10,11 @@ from functools import partial
 
 import numpy as np
 
-from benches.blocked_numpy import blocked_attention
-from benches.checking import WrongResultError
-from benches.section import Row, Settings
-from benches.timing import Effort, take_turns
-from benches.workload import Array
+from benches.harness.checking import WrongResultError
+from benches.harness.section import Row, Settings
+from benches.harness.timing import Effort, take_turns
+from benches.harness.workload import Array
+from benches.peers.blocked_numpy import blocked_attention
 from examples.generate import Cache, Llama, download
 
 _LOGIT_TOLERANCE = 1e-3

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from benches.race import Case, race
-from benches.section import Row, Settings
-from benches.timing import QUICK
-from benches.workload import ROTATIONS, Workload
+from benches.harness.race import Case, race
+from benches.harness.section import Row, Settings
+from benches.harness.timing import QUICK
+from benches.harness.workload import ROTATIONS, Workload
 
 FLOOR = 0.95  # No point should be slower than this, beside the fastest peer.
 

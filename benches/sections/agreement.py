@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from benches.checking import INDEX_AGREEMENT, index_agreement
-from benches.memory import LARGE_INDEXER
+from benches.harness.checking import INDEX_AGREEMENT, index_agreement
+from benches.harness.section import Row, Settings
 from benches.peers.indexer import reference
-from benches.section import Row, Settings
+from benches.sections.memory import LARGE_INDEXER
 
 NAME = "indexer, float16, top 2048"
 

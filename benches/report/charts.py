@@ -13,7 +13,7 @@ from matplotlib.ticker import (
     PercentFormatter,
 )
 
-from benches.section import Row
+from benches.harness.section import Row
 
 _BLUE, _ORANGE, _GREY = "#2a6fb0", "#d9730d", "#555555"
 _WIDTH = 8.0  # inches

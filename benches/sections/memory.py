@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benches import fresh
-from benches.scaling import lengthen
-from benches.section import Row, Settings
-from benches.workload import Workload
+from benches.harness import fresh
+from benches.harness.section import Row, Settings
+from benches.harness.workload import Workload
+from benches.sections.scaling import lengthen
 
 _LIMIT = 64e6
 _CAUSAL = Workload("attention", 1, 4, 1, 2048, 2048, 64, causal=True)

@@ -1,0 +1,1 @@
+"""Make inputs, check results, and time rivals in turns."""

@@ -1,0 +1,1 @@
+"""Tables and charts from a results file."""
