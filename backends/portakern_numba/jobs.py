@@ -2,10 +2,10 @@
 
 A kernel is a function ``(job, scratch, task)``, run once for each task number.
 It sees the fields of its job under the names given here: an array as a tensor
-(address, dtype, shape, strides), a float in the sum dtype, and None as zero.
+(address, dtype, shape, strides), a float in the accumulation dtype, and None as zero.
 
 A scratch record gives the *length* of each of a thread's work arrays, and the
-kernel sees a pointer to that many `Reals` (sum dtype) or `Words` (int64).
+kernel sees a pointer to that many `Floats` (accumulation dtype) or `Words` (int64).
 """
 
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -14,24 +14,24 @@ import numpy as np
 
 from portakern._contract import Array, KeyRange, Scoring
 
-Reals: TypeAlias = Annotated[Any, "real"]
+Floats: TypeAlias = Annotated[Any, "acc_dtype"]
 Words: TypeAlias = Annotated[Any, "int64"]
 
-# A launch's *block* of words: these, then the job, then offsets into scratch. Words
-# that threads write often have a cache line to themselves.
+# A launch's *block* holds these control words, then the job, then the offsets of the
+# scratch arrays. Words that threads write often have a cache line to themselves.
 NEXT_TASK, SEATS, CANCELLED, TASKS, RUN_TASK, SCRATCH_BYTES, LEADING = (
     0,
     8,
     *range(16, 21),
 )
 CONTROL_WORDS, BLOCK_WORDS = 24, 320
-# The *board* of `kernels.sharing`: a count of idle helpers, then slots for launches.
-IDLE, SLOT_WORDS, BOARD_WORDS = 0, 8, 72
+# The *board* of `kernels.sharing`: a count of idle helpers, then an entry per launch.
+IDLE, ENTRY_WORDS, BOARD_WORDS = 0, 8, 72
 
 CACHE_LINE = 64
 SCRATCH_ALIGNMENT = 128  # Each array is padded to two of the widest vectors.
 RADIX_BITS = 8
-PICK_BUCKETS = 256
+SORT_BUCKETS = 256
 PROBE_CHAINS = 12
 
 
@@ -52,10 +52,10 @@ class RopeJob(NamedTuple):
 
 class RopeScratch(NamedTuple):
     addresses: Words
-    cos: Reals
-    sin: Reals
-    weight: Reals
-    factors: Reals
+    cos: Floats
+    sin: Floats
+    weight: Floats
+    factors: Floats
 
 
 class Tiling(NamedTuple):
@@ -94,19 +94,19 @@ class AttentionScratch(NamedTuple):
     upcoming: Words
     query_rows: Words
     out_rows: Words
-    picks: Words
+    sorted_indices: Words
     unsorted: Words
     buckets: Words
-    queries: Reals
-    keys: Reals
-    values: Reals
-    scores: Reals
-    bias: Reals
-    zeros: Reals
-    staging: Reals
-    result: Reals
-    peak: Reals
-    total: Reals
+    queries: Floats
+    keys: Floats
+    values: Floats
+    scores: Floats
+    bias: Floats
+    zeros: Floats
+    staging: Floats
+    result: Floats
+    row_max: Floats
+    row_sum: Floats
 
 
 class MergeJob(NamedTuple):
@@ -120,13 +120,13 @@ class MergeJob(NamedTuple):
 
 class MergeScratch(NamedTuple):
     addresses: Words
-    result: Reals
-    peak: Reals
-    total: Reals
+    result: Floats
+    row_max: Floats
+    row_sum: Floats
 
 
 class Gradient(NamedTuple):
-    sums: Array  # in the sum dtype, with rows padded to whole vectors
+    sums: Array  # in the accumulation dtype, with rows padded to whole vectors
     rounded: Array | None  # the result, unless `sums` is
 
 
@@ -144,7 +144,7 @@ class BackwardJob(NamedTuple):
     dk: Gradient
     dv: Gradient
     block_pitch: int
-    turn: int  # from 0 to tiling.splits - 1
+    round: int  # from 0 to tiling.splits - 1
 
 
 class BackwardScratch(NamedTuple):
@@ -153,22 +153,22 @@ class BackwardScratch(NamedTuple):
     stops: Words
     key_rows: Words
     value_rows: Words
-    query_rows: Reals
-    dout_rows: Reals
-    queries: Reals
-    douts: Reals
-    dqueries: Reals
-    keys: Reals
-    values: Reals
-    weights: Reals
-    dscores: Reals
-    slopes: Reals
-    bias: Reals
-    zeros: Reals
-    staging: Reals
-    lse: Reals
-    delta: Reals
-    seeing: Reals
+    query_rows: Floats
+    dout_rows: Floats
+    queries: Floats
+    douts: Floats
+    dqueries: Floats
+    keys: Floats
+    values: Floats
+    weights: Floats
+    dscores: Floats
+    cap_gradients: Floats
+    bias: Floats
+    zeros: Floats
+    staging: Floats
+    lse: Floats
+    delta: Floats
+    seeing: Floats
 
 
 class IndexerJob(NamedTuple):
@@ -191,11 +191,11 @@ class ScoreScratch(NamedTuple):
     addresses: Words
     starts: Words
     stops: Words
-    queries: Reals
-    weights: Reals
-    staging: Reals
-    keys: Reals
-    products: Reals
+    queries: Floats
+    weights: Floats
+    staging: Floats
+    keys: Floats
+    products: Floats
 
 
 class SelectScratch(NamedTuple):
@@ -213,7 +213,7 @@ class ProbeJob(NamedTuple):
 
 
 class ProbeScratch(NamedTuple):
-    result: Reals
+    result: Floats
 
 
 class ExchangeLinks(NamedTuple):

@@ -37,8 +37,8 @@ class Target(NamedTuple):
         """How many vectors wide a register tile of full height can be."""
         return self.registers.available // 8
 
-    def lanes(self, real: str) -> int:
-        return self.registers.size // (8 if real == "float64" else 4)
+    def lanes(self, acc_dtype: str) -> int:
+        return self.registers.size // (8 if acc_dtype == "float64" else 4)
 
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_native_target()

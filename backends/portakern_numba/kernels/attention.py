@@ -66,12 +66,12 @@ class _Tile(NamedTuple):
 def attend(job: AttentionJob, scratch: AttentionScratch, task_number: int) -> None:
     task, tiling = plan_task(job, scratch, task_number), job.tiling
     fill(scratch.zeros, job.v.width, 0.0)
-    # Two lists take turns, so that the next tile can be prefetched.
+    # Two lists alternate, so that the next tile can be prefetched.
     current, spare = scratch.rows, scratch.upcoming
     tile = _list(current, job, scratch, task, 0, task.start)
     for head in range(tiling.heads):
         block = later_head(task.block, head, 0)
-        begin_rows(scratch, block.rows, task.total)
+        begin_rows(scratch, block.rows, task.initial_sum)
         _begin(job, scratch, block)
         for first in range(task.start, task.stop, tiling.keys):
             if cancelled(scratch):
@@ -111,7 +111,7 @@ def _begin(job: AttentionJob, scratch: AttentionScratch, block: Block) -> None:
 
 @inline
 def _finish(job: AttentionJob, scratch: AttentionScratch, block: Block) -> None:
-    """Divide a block's panels by their totals, and turn them into rows of out."""
+    """Divide a block's panels by their row sums, and turn them into rows of out."""
     out, addresses, pitch = job.out, scratch.addresses, job.tiling.value_pitch
     width, staging = panel_width(scratch.result), Matrix(scratch.staging, pitch)
     finish_softmax(job, scratch, block)
@@ -206,7 +206,7 @@ def _attend_panel(
     if effect == ALL_HIDDEN:
         return
     scores = Matrix(scratch.scores, panel_width(scratch.scores))
-    result = panel_at(scratch.result, panel.slot, job.tiling.value_pitch)
+    result = panel_at(scratch.result, panel.scratch_row, job.tiling.value_pitch)
 
     keys = Rows(scores.data, tile.key_rows + skipped)
     multiply_panel(scores, keys, job, scratch, panel, count, ahead[0])

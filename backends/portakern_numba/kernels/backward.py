@@ -1,10 +1,10 @@
 """Attention's gradients, in five products per tile.
 
 To keep many cores busy on few heads, a head's blocks of rows and its tiles of keys
-are each dealt into ``splits`` hands, and the kernel is launched that many times.
-On each *turn*, task ``i`` pairs hand ``i`` of the rows with hand ``i + turn`` of
-the keys. No two tasks then add to the same gradient, the order of the additions
-is fixed, and no partial copies are needed.
+are each divided among ``splits`` splits, and the kernel runs that many rounds. In
+each, task ``i`` pairs split ``i`` of the rows with split ``i + round`` of the keys.
+No two tasks then add to the same gradient, the order of the additions is fixed, and
+no partial copies are needed.
 """
 
 from math import inf
@@ -61,33 +61,33 @@ from portakern_numba.simd.matrices import Columns, Matrix, Rows
 def differentiate(job: BackwardJob, scratch: BackwardScratch, task: int) -> None:
     tiling = job.tiling
     _, kv_heads, kv_len, _ = job.k.shape
-    rest, hand = divmod(task, tiling.splits)
+    rest, split = divmod(task, tiling.splits)
     batch, kv_head = divmod(rest, kv_heads)
     group = job.q.shape[1] // kv_heads
     head = Block(batch, kv_head, group, 0, group * job.q.shape[2], 0)
-    key_hand, stride = (hand + job.turn) % tiling.splits, tiling.splits * tiling.keys
-    tiles = range(key_hand * tiling.keys, kv_len, stride)
+    key_split, stride = (split + job.round) % tiling.splits, tiling.splits * tiling.keys
+    tiles = range(key_split * tiling.keys, kv_len, stride)
 
     fill(scratch.zeros, job.k.width, 0.0)
-    if job.turn == 0:
+    if job.round == 0:
         for first in tiles:
             _clear_keys(job.dk, scratch, head, first, min(tiling.keys, kv_len - first))
             _clear_keys(job.dv, scratch, head, first, min(tiling.keys, kv_len - first))
-    for row in range(hand * tiling.rows, head.rows, tiling.splits * tiling.rows):
+    for row in range(split * tiling.rows, head.rows, tiling.splits * tiling.rows):
         block = Block(batch, kv_head, group, row, min(tiling.rows, head.rows - row), 0)
         find_ranges(scratch, job.scoring.keys, block)
         start, stop = seen_by_any(scratch, block, 0, kv_len)
         tainted = _begin_block(job, scratch, block)
-        skipped = max(0, start - key_hand * tiling.keys) // stride * stride
-        for first in range(key_hand * tiling.keys + skipped, stop, stride):
+        skipped = max(0, start - key_split * tiling.keys) // stride * stride
+        for first in range(key_split * tiling.keys + skipped, stop, stride):
             if cancelled(scratch):
                 return
             _differentiate_tile(job, scratch, block, first, tainted)
         _finish_block(job, scratch, block)
-    if job.turn == tiling.splits - 1:
+    if job.round == tiling.splits - 1:
         for first in tiles:
-            _round_keys(job.dk, scratch, head, first, min(tiling.keys, kv_len - first))
-            _round_keys(job.dv, scratch, head, first, min(tiling.keys, kv_len - first))
+            _write_keys(job.dk, scratch, head, first, min(tiling.keys, kv_len - first))
+            _write_keys(job.dv, scratch, head, first, min(tiling.keys, kv_len - first))
 
 
 @routine
@@ -184,8 +184,8 @@ def _differentiate_panel(
     effect = prepare_bias(job, scratch, panel, first, count) if count else ALL_HIDDEN
     if effect == ALL_HIDDEN:
         count = 0
-    weights = Matrix(scratch.weights + panel.slot, job.block_pitch)
-    dscores = Matrix(scratch.dscores + panel.slot, job.block_pitch)
+    weights = Matrix(scratch.weights + panel.scratch_row, job.block_pitch)
+    dscores = Matrix(scratch.dscores + panel.scratch_row, job.block_pitch)
     if count < tile[1] - tile[0]:
         for key in range(tile[1] - tile[0]):
             fill(cut(weights, key, 0).data, panel.rows, 0.0)
@@ -203,30 +203,35 @@ def _differentiate_panel(
         weights, keys, job, scratch, panel, count, nothing_upcoming(key_rows)
     )
     if job.scoring.softcap:
-        _note_slopes(scratch.slopes, weights, panel, count, job.scoring.softcap)
+        _note_cap_gradients(
+            scratch.cap_gradients, weights, panel, count, job.scoring.softcap
+        )
     mask_panel(weights, job, scratch, panel, (first, count), effect)
     if may_skip_keys(job.scoring):
         shape, steps = (count, panel.rows), (weights.pitch, 1)
         key_rows = only_seen(scratch, key_rows, weights.data, shape, steps)
 
-    douts = panel_at(scratch.douts, panel.slot, tiling.value_pitch)
+    douts = panel_at(scratch.douts, panel.scratch_row, tiling.value_pitch)
     product(dscores, values, douts, (count, job.v.width, panel.rows), False)
     _through_softmax(weights, dscores, job, scratch, panel, count)
-    dqueries = panel_at(scratch.dqueries, panel.slot, tiling.key_pitch)
+    dqueries = panel_at(scratch.dqueries, panel.scratch_row, tiling.key_pitch)
     by_channel = Columns(weights.data, key_rows)
     product(dqueries, by_channel, dscores, (job.k.width, count, panel.rows), True)
     return True
 
 
 @inline
-def _note_slopes(
-    slopes: Pointer, scores: Matrix, panel: Block, count: int, softcap: float
+def _note_cap_gradients(
+    cap_gradients: Pointer, scores: Matrix, panel: Block, count: int, softcap: float
 ) -> None:
     """Keep the cap's derivative, ``1 - tanh**2``, before masking changes scores."""
     for key in range(count):
-        for lane in range(0, panel.rows, lanes(slopes)):
+        for lane in range(0, panel.rows, lanes(cap_gradients)):
             tanh = load(cut(scores, key, lane).data) * (1.0 / softcap)
-            store(slopes + (key * panel_width(slopes) + lane), fma(-tanh, tanh, 1.0))
+            store(
+                cap_gradients + (key * panel_width(cap_gradients) + lane),
+                fma(-tanh, tanh, 1.0),
+            )
 
 
 @routine
@@ -239,11 +244,11 @@ def _through_softmax(
     count: int,
 ) -> None:
     """Turn logits into weights, and the weights' gradients into the scores'."""
-    capped, slopes = bool(job.scoring.softcap), scratch.slopes
-    for lane in range(0, panel.rows, lanes(slopes)):
-        slot = panel.slot + lane
-        lse, delta = load(scratch.lse + slot), load(scratch.delta + slot)
-        seeing = load(scratch.seeing + slot)
+    capped, cap_gradients = bool(job.scoring.softcap), scratch.cap_gradients
+    for lane in range(0, panel.rows, lanes(cap_gradients)):
+        scratch_row = panel.scratch_row + lane
+        lse, delta = load(scratch.lse + scratch_row), load(scratch.delta + scratch_row)
+        seeing = load(scratch.seeing + scratch_row)
         for key in range(count):
             logit_at, gradient_at = (
                 cut(logits, key, lane).data,
@@ -254,11 +259,13 @@ def _through_softmax(
             weights = exp(minimum(0.0, load(logit_at) - lse))
             gradient = weights * (load(gradient_at) - delta)
             if capped:
-                gradient *= load(slopes + (key * panel_width(slopes) + lane))
+                gradient *= load(
+                    cap_gradients + (key * panel_width(cap_gradients) + lane)
+                )
             store(logit_at, select(hidden, 0.0, weights))
             store(gradient_at, select(hidden, 0.0, gradient))
             seeing = select(hidden, seeing, 1.0)
-        store(scratch.seeing + slot, seeing)
+        store(scratch.seeing + scratch_row, seeing)
 
 
 @inline
@@ -272,19 +279,19 @@ def _read_seeing(
     """Read rows again, with zeros for those that have seen no key: they may be NaN."""
     read_block(target, tensor, block, scratch.addresses, factor)
     for row in range(block.rows):
-        if not scratch.seeing[block.slot + row]:
+        if not scratch.seeing[block.scratch_row + row]:
             fill(cut(target, row, 0).data, tensor.width, 0.0)
 
 
 @routine
 def _finish_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> None:
-    """Add a block's share to ``dq``, and round it on the last turn."""
+    """Add a block's share to ``dq``, and narrow it to its dtype in the last round."""
     rows, width = (
         Matrix(scratch.staging, job.tiling.key_pitch),
         panel_width(scratch.staging),
     )
     rounded: Tensor = job.dq.rounded
-    is_final = rounded.address and job.turn == job.tiling.splits - 1
+    is_final = rounded.address and job.round == job.tiling.splits - 1
     for first in range(0, block.rows, width):
         panel = part_of(block, first, width)
         transpose(
@@ -300,7 +307,7 @@ def _finish_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> N
                 fill(share, job.q.width, 0.0)
             for at in range(0, job.q.width, lanes(share)):
                 total = load(share + at) * job.scoring.scale
-                if job.turn:
+                if job.round:
                     total += load(sums + at)
                 store((share if is_final else sums) + at, total)
         if is_final:
@@ -327,7 +334,7 @@ def _clear_keys(
 
 
 @inline
-def _round_keys(
+def _write_keys(
     gradient: Gradient, scratch: BackwardScratch, head: Block, first: int, count: int
 ) -> None:
     rounded: Tensor = gradient.rounded

@@ -18,20 +18,22 @@ class Block(NamedTuple):
     group: int  # query heads per key head
     first: int
     rows: int
-    slot: int  # where its first row is in the task's per-row scratch arrays
+    scratch_row: int  # where its first row is in the task's per-row scratch arrays
 
 
 @inline
 def part_of(block: Block, row: int, most: int) -> Block:
-    batch, kv_head, group, first, rows, slot = block
-    return Block(batch, kv_head, group, first + row, min(most, rows - row), slot + row)
+    batch, kv_head, group, first, rows, scratch_row = block
+    return Block(
+        batch, kv_head, group, first + row, min(most, rows - row), scratch_row + row
+    )
 
 
 @inline
-def later_head(block: Block, heads: int, slot: int) -> Block:
+def later_head(block: Block, heads: int, scratch_row: int) -> Block:
     """Return the same rows of another key head."""
     batch, kv_head, group, first, rows, _ = block
-    return Block(batch, kv_head + heads, group, first, rows, slot)
+    return Block(batch, kv_head + heads, group, first, rows, scratch_row)
 
 
 @inline
@@ -78,7 +80,9 @@ def pack_panels(panels: Pointer, source: Matrix, block: Block, width: int) -> No
     for row in range(0, block.rows, panel_width(panels)):
         panel = part_of(block, row, panel_width(panels))
         rows = Matrix(source.data + row * source.pitch, source.pitch)
-        transpose(panel_at(panels, panel.slot, source.pitch), rows, panel.rows, width)
+        transpose(
+            panel_at(panels, panel.scratch_row, source.pitch), rows, panel.rows, width
+        )
 
 
 @inline

@@ -54,7 +54,7 @@ from portakern_numba.simd.register_tile import DOT_KEYS, DOT_ROWS, dot_strip
 def attend(job: AttentionJob, scratch: AttentionScratch, task_number: int) -> None:
     tiling, task = job.tiling, plan_task(job, scratch, task_number)
     rows = task.block.rows
-    begin_rows(scratch, tiling.heads * rows, task.total)
+    begin_rows(scratch, tiling.heads * rows, task.initial_sum)
     fill(scratch.result, tiling.heads * rows * tiling.value_pitch, 0.0)
     fill(scratch.zeros, 2 * job.v.width, 0.0)  # Enough for float64 rows, too.
     for head in range(tiling.heads):
@@ -83,7 +83,7 @@ def attend(job: AttentionJob, scratch: AttentionScratch, task_number: int) -> No
 
 @inline
 def _rows_of(block: Block, data: Pointer, pitch: int) -> Matrix:
-    return Matrix(data + block.slot * pitch, pitch)
+    return Matrix(data + block.scratch_row * pitch, pitch)
 
 
 @routine
@@ -95,7 +95,7 @@ def _share_of_tile(
     keys: tuple[int, int],
     part: int,
 ) -> Upcoming:
-    """Deal a tile's memory, in its own order, among the heads that prefetch it."""
+    """Give each head of a task its part of a tile to prefetch, in memory order."""
     indices: Tensor = job.indices
     heads, (_, head_stride, key_stride, step) = job.tiling.heads, tensor.strides
     stop = min(keys[0] + job.tiling.keys, keys[1])
@@ -200,16 +200,19 @@ def _weigh(
 ) -> None:
     width = lanes(scores.data)
     vectors = (count + width - 1) // width
-    peaks, totals = scratch.peak + block.slot, scratch.total + block.slot
+    maxima, sums = (
+        scratch.row_max + block.scratch_row,
+        scratch.row_sum + block.scratch_row,
+    )
     for row in range(block.rows):
         logits = cut(scores, row, 0).data
-        old_peak = splat(logits, peaks[row])
-        peak = lane_max(highest(logits, vectors, width, old_peak))
-        total, decays = exponentiate(
-            logits, vectors, width, old_peak, splat(logits, peak)
+        old_max = splat(logits, maxima[row])
+        row_max = lane_max(highest(logits, vectors, width, old_max))
+        row_sum, decays = exponentiate(
+            logits, vectors, width, old_max, splat(logits, row_max)
         )
         decay = lane_max(decays)
-        if decay != 1 and peaks[row] != -inf:
+        if decay != 1 and maxima[row] != -inf:
             scale(cut(result, row, 0).data, value_dim, decay)
-        peaks[row] = peak
-        totals[row] = totals[row] * decay + lane_sum(total)
+        maxima[row] = row_max
+        sums[row] = sums[row] * decay + lane_sum(row_sum)

@@ -35,8 +35,8 @@ def find_ranges(scratch: Any, keys: KeyRange, block: Block) -> None:
 def seen_by_any(scratch: Any, block: Block, first: int, last: int) -> tuple[int, int]:
     """Narrow ``[first, last)`` to a run that holds all that the block's rows see."""
     low, high = last, first
-    for slot in range(block.slot, block.slot + block.rows):
-        start, stop = max(scratch.starts[slot], first), min(scratch.stops[slot], last)
+    for row in range(block.scratch_row, block.scratch_row + block.rows):
+        start, stop = max(scratch.starts[row], first), min(scratch.stops[row], last)
         if start < stop:
             low, high = min(low, start), max(high, stop)
     return low, max(low, high)
@@ -46,8 +46,8 @@ def seen_by_any(scratch: Any, block: Block, first: int, last: int) -> tuple[int,
 def seen_by_all(scratch: Any, block: Block, first: int, last: int) -> tuple[int, int]:
     """Narrow ``[first, last)`` to the keys that every row of the block sees."""
     low, high = first, last
-    for slot in range(block.slot, block.slot + block.rows):
-        low, high = max(low, scratch.starts[slot]), min(high, scratch.stops[slot])
+    for row in range(block.scratch_row, block.scratch_row + block.rows):
+        low, high = max(low, scratch.starts[row]), min(high, scratch.stops[row])
     return (low, high) if low < high else (first, first)
 
 

@@ -23,13 +23,13 @@ def merge(job: MergeJob, scratch: MergeScratch, task: int) -> None:
         parts = range(batch * job.splits, (batch + 1) * job.splits)
         for part in parts:
             lse = rebase(result, locate(job.part_lse, part, head, query))[0]
-            scratch.peak[0] = max(scratch.peak[0], lse)
+            scratch.row_max[0] = max(scratch.row_max[0], lse)
         for part in parts:
             lse = rebase(result, locate(job.part_lse, part, head, query))[0]
             if lse == -inf:
                 continue
-            weight = math.exp(lse - scratch.peak[0])
-            scratch.total[0] += weight
+            weight = math.exp(lse - scratch.row_max[0])
+            scratch.row_sum[0] += weight
             values = rebase(result, locate(job.parts, part, head, query))
             for at in range(0, width, lanes(result)):
                 store(

@@ -194,17 +194,19 @@ def _rotate_run(run: Run, job: RopeJob) -> None:
     whole = half - half % (2 * step)
     # With constant flags, each of these becomes a tight loop of its own.
     if job.interleaved and normalised:
-        _turn_whole_vectors(run, whole, half, True, True)
+        _rotate_whole_vectors(run, whole, half, True, True)
     elif job.interleaved:
-        _turn_whole_vectors(run, whole, half, True, False)
+        _rotate_whole_vectors(run, whole, half, True, False)
     elif normalised:
-        _turn_whole_vectors(run, whole, half, False, True)
+        _rotate_whole_vectors(run, whole, half, False, True)
     else:
-        _turn_whole_vectors(run, whole, half, False, False)
+        _rotate_whole_vectors(run, whole, half, False, False)
 
     for at in range(whole, half, step):
         for n in range(run.heads):
-            _turn(_head_of(run, n), at, half - at, half, job.interleaved, normalised)
+            _rotate_pairs(
+                _head_of(run, n), at, half - at, half, job.interleaved, normalised
+            )
     for n in range(run.heads if 2 * half < dim else 0):
         head = _head_of(run, n)
         for at in range(2 * half, dim, step):
@@ -212,7 +214,7 @@ def _rotate_run(run: Run, job: RopeJob) -> None:
 
 
 @inline
-def _turn_whole_vectors(
+def _rotate_whole_vectors(
     run: Run, stop: int, half: int, interleaved: bool, normalised: bool
 ) -> None:
     """Go two vectors at a time, which also packs halves faster."""
@@ -227,7 +229,7 @@ def _turn_whole_vectors(
             factor,
         )
         for at in range(0, stop, lanes(head.x)):
-            _turn(head, at, lanes(head.x), half, interleaved, normalised)
+            _rotate_pairs(head, at, lanes(head.x), half, interleaved, normalised)
 
 
 @inline
@@ -237,7 +239,7 @@ def _channels(head: Head, at: int, count: int, normalised: bool) -> Vector:
 
 
 @inline
-def _turn(
+def _rotate_pairs(
     head: Head, at: int, count: int, half: int, interleaved: bool, normalised: bool
 ) -> None:
     """Rotate up to a vector of pairs, from pair number `at` on."""

@@ -59,7 +59,7 @@ def read_index(tensor: Tensor, address: int, like: Pointer) -> int:
 
 @inline
 def holds_vectors(tensor: Tensor, like: Pointer) -> bool:
-    """Say whether an array's rows are whole vectors of the sum dtype already."""
+    """Say whether an array's rows are whole vectors of the type that `like` loads."""
     size: int = itemsize(like)
     return bool(
         tensor.itemsize == tensor.step == size and not tensor.width % lanes(like)

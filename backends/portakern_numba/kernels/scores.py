@@ -77,7 +77,7 @@ def multiply_panel(
     upcoming: Upcoming,
 ) -> None:
     """Compute capped ``keys @ queries``: a key to each row, a query to each lane."""
-    queries = panel_at(scratch.queries, panel.slot, job.tiling.key_pitch)
+    queries = panel_at(scratch.queries, panel.scratch_row, job.tiling.key_pitch)
     prefetching_product(
         scores, keys, queries, (count, job.q.width, panel.rows), False, upcoming
     )
@@ -143,8 +143,8 @@ def mask_panel(
     # Counted from the first key, the ends that matter are exact as floats.
     starts, stops = scratch.staging, scratch.staging + panel_width(scores.data)
     for lane in range(panel.rows):
-        starts[lane] = scratch.starts[panel.slot + lane] - first
-        stops[lane] = scratch.stops[panel.slot + lane] - first
+        starts[lane] = scratch.starts[panel.scratch_row + lane] - first
+        stops[lane] = scratch.stops[panel.scratch_row + lane] - first
     for lane in range(0, panel.rows, width):
         start, stop = load(starts + lane), load(stops + lane)
         for edge in ((0, low - first), (high - first, count)):

@@ -52,13 +52,13 @@ def select(job: IndexerJob, scratch: SelectScratch, task: int) -> None:
         _sort_by_counting(scratch, count, lowest_bit)
 
     indices = _as_int32(rebase(scores, locate(job.indices, batch, kv_head, query)))
-    for slot in range(top_k):
-        indices[slot] = start + winners[slot] if slot < count else -1
+    for position in range(top_k):
+        indices[position] = start + winners[position] if position < count else -1
     wanted: Tensor = job.scores
     if wanted.address:
         best = rebase(scores, locate(wanted, batch, kv_head, query))
-        for slot in range(top_k):
-            best[slot] = scores[winners[slot]] if slot < count else -inf
+        for position in range(top_k):
+            best[position] = scores[winners[position]] if position < count else -inf
 
 
 @inline
@@ -98,16 +98,16 @@ def _gather_best(
     while wanted < tied and shift > lowest_bit:
         shift -= RADIX_BITS
         _clear(counts)
-        for slot in range(tied):
-            counts[_digit(contenders[slot], shift)] += 1
+        for position in range(tied):
+            counts[_digit(contenders[position], shift)] += 1
         digit = 0
         while counts[digit] < wanted:
             wanted -= counts[digit]
             digit += 1
         kept = 0
-        for slot in range(tied):
-            scratch.spare[kept] = contenders[slot]
-            kept += _digit(contenders[slot], shift) == digit
+        for position in range(tied):
+            scratch.spare[kept] = contenders[position]
+            kept += _digit(contenders[position], shift) == digit
         low ^= digit << shift
         high, tied, contenders = low + ((1 << shift) - 1), kept, scratch.spare
 
@@ -123,11 +123,11 @@ def _gather_best(
 @inline
 def _sort_by_insertion(winners: Pointer, ranks: Pointer, count: int) -> None:
     for done in range(1, count):
-        key, slot = winners[done], done
-        while slot and ranks[winners[slot - 1]] > ranks[key]:
-            winners[slot] = winners[slot - 1]
-            slot -= 1
-        winners[slot] = key
+        key, position = winners[done], done
+        while position and ranks[winners[position - 1]] > ranks[key]:
+            winners[position] = winners[position - 1]
+            position -= 1
+        winners[position] = key
 
 
 @inline
@@ -137,13 +137,13 @@ def _sort_by_counting(scratch: SelectScratch, count: int, lowest_bit: int) -> No
     source, target = scratch.winners, scratch.spare
     for shift in range(lowest_bit, _RANK_BITS, RADIX_BITS):
         _clear(counts)
-        for slot in range(count):
-            counts[_digit(ranks[source[slot]], shift)] += 1
+        for position in range(count):
+            counts[_digit(ranks[source[position]], shift)] += 1
         before = 0
         for digit in range(_DIGITS):
             before, counts[digit] = before + counts[digit], before
-        for slot in range(count):
-            key = source[slot]
+        for position in range(count):
+            key = source[position]
             digit = _digit(ranks[key], shift)
             place = counts[digit]
             target[place], counts[digit] = key, place + 1

@@ -1,6 +1,6 @@
 """Share a launch's tasks among threads, without the GIL.
 
-A launch's *leader* posts its block of words in a free slot of the *board*, and
+A launch's *leader* posts its block of words in a free entry of the *board*, and
 claims tasks from the block's counter. Helpers watch the board, and claim from the
 same counter. Nobody waits for a helper that has not arrived. Waking one takes as
 long as a small call, so each keeps watching for a moment after its last task.
@@ -9,13 +9,13 @@ long as a small call, so each keeps watching for a moment after its last task.
 from portakern_numba.jobs import (
     BOARD_WORDS,
     CANCELLED,
+    ENTRY_WORDS,
     IDLE,
     LEADING,
     NEXT_TASK,
     RUN_TASK,
     SCRATCH_BYTES,
     SEATS,
-    SLOT_WORDS,
     TASKS,
 )
 from portakern_numba.simd import inline
@@ -30,7 +30,7 @@ from portakern_numba.simd.foreign import call_address
 
 __all__ = ["lead", "watch"]
 
-# A slot holds a block's address, and counts the helpers that may be using it.
+# An entry holds a block's address, and counts the helpers that may be using it.
 _FREE, _CLOSING, _VISITORS = 0, 1, 1
 _PATIENCE = 1000  # yields, which take some 0.3 ms
 
@@ -39,15 +39,15 @@ def lead(block: int, scratch: int, board: int, helpers: int) -> int:
     """Run a launch. On return, no helper holds any of its addresses."""
     write(block, LEADING, 1)
     write(block, SEATS, helpers)
-    slot = SLOT_WORDS if helpers else BOARD_WORDS
-    while slot < BOARD_WORDS and not write_if_zero(board, slot, block):
-        slot += SLOT_WORDS
+    entry = ENTRY_WORDS if helpers else BOARD_WORDS
+    while entry < BOARD_WORDS and not write_if_zero(board, entry, block):
+        entry += ENTRY_WORDS
     _run_tasks(block, scratch)
-    if slot < BOARD_WORDS:
-        write(board, slot, _CLOSING)
-        while read(board, slot + _VISITORS):
+    if entry < BOARD_WORDS:
+        write(board, entry, _CLOSING)
+        while read(board, entry + _VISITORS):
             yield_cpu()
-        write(board, slot, _FREE)
+        write(board, entry, _FREE)
     write(block, LEADING, 0)
     return 0
 
@@ -57,11 +57,11 @@ def watch(board: int, scratch: int, scratch_bytes: int) -> int:
     fetch_and_add(board, IDLE, 1)
     waited = lacking = 0
     while waited < _PATIENCE and not lacking:
-        for slot in range(SLOT_WORDS, BOARD_WORDS, SLOT_WORDS):
-            if read(board, slot) <= _CLOSING:
+        for entry in range(ENTRY_WORDS, BOARD_WORDS, ENTRY_WORDS):
+            if read(board, entry) <= _CLOSING:
                 continue
-            fetch_and_add(board, slot + _VISITORS, 1)
-            block = read(board, slot)  # Again: only now is it sure to stay alive.
+            fetch_and_add(board, entry + _VISITORS, 1)
+            block = read(board, entry)  # Read again: now the leader waits for us.
             if block > _CLOSING and read(block, SEATS) > 0:
                 if read(block, SCRATCH_BYTES) > scratch_bytes:
                     lacking = read(block, SCRATCH_BYTES)
@@ -70,7 +70,7 @@ def watch(board: int, scratch: int, scratch_bytes: int) -> int:
                     _run_tasks(block, scratch)
                     fetch_and_add(board, IDLE, 1)
                     waited = 0
-            fetch_and_add(board, slot + _VISITORS, -1)
+            fetch_and_add(board, entry + _VISITORS, -1)
         yield_cpu()
         waited += 1
     fetch_and_add(board, IDLE, -1)

@@ -1,7 +1,7 @@
 """The online softmax.
 
-Each row keeps a `peak` near its highest logit so far and, relative to that, the sums
-of its weights (`total`) and of its weighted values.
+Each row keeps `row_max`, which is near its highest logit so far. Its weights are
+``exp(logit - row_max)``, and `row_sum` is their sum.
 """
 
 import math
@@ -29,97 +29,100 @@ from portakern_numba.simd import (
 )
 from portakern_numba.simd.matrices import Matrix
 
-# A panel's peak may lag this far behind, which spares most tiles a rescaling.
+# `row_max` may lag this far behind the true maximum, so most tiles need no rescaling.
 _SLACK = 4.0
 
 
 @inline
-def highest(scores: Pointer, count: int, step: int, peak: Vector) -> Vector:
-    """Raise `peak` to the highest of `count` vectors that lie `step` apart."""
+def highest(scores: Pointer, count: int, step: int, row_max: Vector) -> Vector:
+    """Raise `row_max` to the highest of `count` vectors that lie `step` apart."""
     # Two chains, because a maximum takes longer to finish than to start.
-    other = maximum(load(scores + (count - 1) * step), peak)
+    other = maximum(load(scores + (count - 1) * step), row_max)
     for index in range(0, count - 1, 2):
-        peak = maximum(load(scores + index * step), peak)
+        row_max = maximum(load(scores + index * step), row_max)
         other = maximum(load(scores + (index + 1) * step), other)
-    return maximum(peak, other)
+    return maximum(row_max, other)
 
 
 @inline
 def exponentiate(
-    scores: Pointer, count: int, step: int, old_peak: Vector, peak: Vector
+    scores: Pointer, count: int, step: int, old_max: Vector, row_max: Vector
 ) -> tuple[Vector, Vector]:
     """Turn logits into weights. Return their sum, and the factor for earlier sums."""
-    origin = select(peak == -inf, 0.0, peak)
-    total = splat(peak, 0.0)
+    origin = select(row_max == -inf, 0.0, row_max)
+    row_sum = splat(row_max, 0.0)
     for index in range(count):
         weights = exp(load(scores + index * step) - origin)
         store(scores + index * step, weights)
-        total += weights
-    return total, exp(old_peak - origin)
+        row_sum += weights
+    return row_sum, exp(old_max - origin)
 
 
 @routine
 def weigh_panel(
     scores: Matrix, result: Matrix, scratch: Any, panel: Block, count: int, width: int
 ) -> None:
-    """Take in `count` keys. With a row to each lane, no lane meets another."""
+    """Take in `count` keys. Each lane is a row, so nothing is reduced across lanes."""
     for lane in range(0, panel.rows, lanes(doubled(scores.data))):
-        slot, logits = panel.slot + lane, doubled(scores.data + lane)
-        peaks, totals = doubled(scratch.peak + slot), doubled(scratch.total + slot)
-        peak = highest(logits, count, scores.pitch, load(peaks))
-        peak = select(peak > load(peaks) + _SLACK, peak, load(peaks))
-        total, decay = exponentiate(logits, count, scores.pitch, load(peaks), peak)
-        if any_lane(load(totals) * decay != load(totals)):
+        row, logits = panel.scratch_row + lane, doubled(scores.data + lane)
+        maxima, sums = doubled(scratch.row_max + row), doubled(scratch.row_sum + row)
+        row_max = highest(logits, count, scores.pitch, load(maxima))
+        row_max = select(row_max > load(maxima) + _SLACK, row_max, load(maxima))
+        row_sum, decay = exponentiate(
+            logits, count, scores.pitch, load(maxima), row_max
+        )
+        if any_lane(load(sums) * decay != load(sums)):
             for channel in range(width):
                 at = doubled(cut(result, channel, lane).data)
                 store(at, load(at) * decay)
-        store(peaks, peak)
-        store(totals, load(totals) * decay + total)
+        store(maxima, row_max)
+        store(sums, load(sums) * decay + row_sum)
 
 
 @inline
-def begin_rows(scratch: Any, rows: int, total: float) -> None:
-    fill(doubled(scratch.peak), rows, -inf)
-    fill(doubled(scratch.total), rows, total)
+def begin_rows(scratch: Any, rows: int, row_sum: float) -> None:
+    fill(doubled(scratch.row_max), rows, -inf)
+    fill(doubled(scratch.row_sum), rows, row_sum)
 
 
 @routine
 def finish_softmax(job: Any, scratch: Any, block: Block) -> None:
-    """Add the sinks, write ``lse``, and turn each total into its row's divisor."""
+    """Add the sinks, write ``lse``, and turn each `row_sum` into its row's divisor."""
     if not (job.sinks.address or job.lse.address):
         return
-    peaks, totals = scratch.peak + block.slot, scratch.total + block.slot
+    maxima = scratch.row_max + block.scratch_row
+    sums = scratch.row_sum + block.scratch_row
     for row in range(block.rows):
         head, query = head_of(block, row), query_of(block, row)
-        peak, total = peaks[row], totals[row]
+        row_max, row_sum = maxima[row], sums[row]
         if job.sinks.address:
-            sink = rebase(peaks, locate(job.sinks, head, 0, 0))[0]
-            if sink != -inf and total != 0:
-                totals[row] = total + math.exp(sink - peak)
-            if sink > peak:
-                peak, total = sink, total * math.exp(peak - sink) + 1
+            sink = rebase(maxima, locate(job.sinks, head, 0, 0))[0]
+            if sink != -inf and row_sum != 0:
+                sums[row] = row_sum + math.exp(sink - row_max)
+            if sink > row_max:
+                row_max, row_sum = sink, row_sum * math.exp(row_max - sink) + 1
             elif sink != -inf:
-                total += math.exp(sink - peak)
+                row_sum += math.exp(sink - row_max)
         if job.lse.address:
-            lse = rebase(peaks, locate(job.lse, block.batch, head, query))
-            lse[0] = peak + math.log(total)
+            lse = rebase(maxima, locate(job.lse, block.batch, head, query))
+            lse[0] = row_max + math.log(row_sum)
 
 
 @inline
-def _normalise(sums: Pointer, count: int, step: int, divisors: Vector) -> None:
+def _normalise(results: Pointer, count: int, step: int, divisors: Vector) -> None:
     # A row that saw no key may have met a NaN that its neighbours saw.
     factors, saw_nothing = 1.0 / divisors, divisors == 0.0
     for index in range(count):
-        at = sums + index * step
+        at = results + index * step
         store(at, select(saw_nothing, 0.0, load(at) * factors))
 
 
 @inline
 def normalise_panel(result: Matrix, scratch: Any, panel: Block, width: int) -> None:
-    sums = doubled(result.data)
-    for lane in range(0, panel.rows, lanes(sums)):
-        divisors = load(doubled(scratch.total + (panel.slot + lane)))
-        _normalise(sums + lane, width, result.pitch, divisors)
+    results = doubled(result.data)
+    for lane in range(0, panel.rows, lanes(results)):
+        divisors = load(doubled(scratch.row_sum + (panel.scratch_row + lane)))
+        _normalise(results + lane, width, result.pitch, divisors)
 
 
 @routine
@@ -128,8 +131,8 @@ def finish_rows(result: Matrix, job: Any, scratch: Any, block: Block) -> None:
     finish_softmax(job, scratch, block)
     width = lanes(result.data)
     for row in range(block.rows):
-        sums = cut(result, row, 0).data
-        divisor = splat(sums, scratch.total[block.slot + row])
-        _normalise(sums, (job.out.width + width - 1) // width, width, divisor)
+        results = cut(result, row, 0).data
+        divisor = splat(results, scratch.row_sum[block.scratch_row + row])
+        _normalise(results, (job.out.width + width - 1) // width, width, divisor)
     list_rows(scratch.addresses, job.out, block, 0)
     write_rows(job.out, scratch.addresses, result, block.rows)

@@ -11,8 +11,8 @@ from portakern_numba.kernels.key_range import (
     seen_by_any,
     share_of,
 )
-from portakern_numba.kernels.picks import pick_keys
 from portakern_numba.kernels.rows import locate
+from portakern_numba.kernels.sorted_indices import sort_indices
 from portakern_numba.simd import Pointer, Tensor, inline, routine
 
 
@@ -22,7 +22,7 @@ class Task(NamedTuple):
     start: int
     stop: int
     common: tuple[int, int]  # a run of keys that are in every row's range
-    total: float  # what the sums of weights start from: NaN after a bad index
+    initial_sum: float  # of each row's weights: NaN after a bad index, else 0
 
 
 @inline
@@ -49,17 +49,17 @@ def plan_task(job: AttentionJob, scratch: AttentionScratch, task: int) -> Task:
     start, stop = share_of(start, stop, split, splits)
     common, overshot = seen_by_all(scratch, block, start, stop), False
     if indices.address:
-        stop, overshot = pick_keys(job, scratch, block, start, stop)
+        stop, overshot = sort_indices(job, scratch, block, start, stop)
         start, common = 0, (0, stop)
-    total = nan if overshot else 0.0
-    return Task(block, batch * splits + split, start, stop, common, total)
+    initial_sum = nan if overshot else 0.0
+    return Task(block, batch * splits + split, start, stop, common, initial_sum)
 
 
 @inline
 def in_out(task: Task, block: Block) -> Block:
     """Find a block's rows in ``out``, which has a batch row for each split."""
-    _, kv_head, group, first, rows, slot = block
-    return Block(task.out_batch, kv_head, group, first, rows, slot)
+    _, kv_head, group, first, rows, scratch_row = block
+    return Block(task.out_batch, kv_head, group, first, rows, scratch_row)
 
 
 @routine
@@ -76,10 +76,10 @@ def list_tile(
     count = max(0, min(job.tiling.keys, stop - first))
     indices: Any = job.indices
     if indices.address:
-        picks, stride = scratch.picks + first, tensor.strides[2]
+        sorted_indices, stride = scratch.sorted_indices + first, tensor.strides[2]
         head = locate(tensor, block.batch, block.kv_head, 0)
         for key in range(count):
-            addresses[key] = head + picks[key] * stride
+            addresses[key] = head + sorted_indices[key] * stride
     else:
         list_keys(addresses, tensor, block, first, count)
     return count

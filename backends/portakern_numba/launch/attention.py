@@ -47,13 +47,13 @@ class Kernels(NamedTuple):
 
 
 @cache
-def _load_kernels(real: str, stored: str) -> Kernels:
+def _load_kernels(acc_dtype: str, stored: str) -> Kernels:
     """Load them all at once, so that no later shape stalls to compile."""
     return Kernels(
-        load_kernel("attention.attend", real),
-        load_kernel("decode.attend", real, stored),
-        load_kernel("decode.attend", real, real),
-        load_kernel("merge.merge", real),
+        load_kernel("attention.attend", acc_dtype),
+        load_kernel("decode.attend", acc_dtype, stored),
+        load_kernel("decode.attend", acc_dtype, acc_dtype),
+        load_kernel("merge.merge", acc_dtype),
     )
 
 
@@ -80,7 +80,7 @@ class Attention:
         self, call: AttentionCall | SparseCall, scoring: Scoring, indices: Array | None
     ) -> None:
         q, k, v = call.q, call.k, call.v
-        real, keys = precision_of(q), keys_per_query(scoring.keys)
+        precision, keys = precision_of(q), keys_per_query(scoring.keys)
         kv_heads, _, value_dim = v.shape[1:]
         _, head_stride, key_stride, step = k.strides
         slots = 0 if indices is None else indices.shape[3]
@@ -88,7 +88,7 @@ class Attention:
         # A growing cache then meets the same plan for many steps.
         about = keys if keys < FEWEST_SPLIT_KEYS else keys - keys % FEWEST_SPLIT_KEYS
         plan = plan_attention(
-            real,
+            precision,
             q.shape,
             kv_heads,
             value_dim,
@@ -98,30 +98,34 @@ class Attention:
             mask_floor(scoring),
         )
         stored, contiguous = dtype_name(k), step == v.strides[3] == k.itemsize
-        kernels = _load_kernels(real.name, stored)
+        kernels = _load_kernels(precision.acc_dtype, stored)
         if plan.decodes:
-            ragged = k.shape[3] % real.lanes or value_dim % real.lanes
+            ragged = k.shape[3] % precision.lanes or value_dim % precision.lanes
             in_place = contiguous and not ragged
             self.kernel = kernels.decode if in_place else kernels.staged_decode
         else:
             close = max(abs(key_stride), abs(v.strides[2])) <= CLOSE_STRIDE
             pays = close or plan.tiling.rows <= FEW_ROWS
-            in_place = contiguous and stored == real.name and pays
+            in_place = contiguous and stored == precision.acc_dtype and pays
             self.kernel = kernels.tiled
 
         self.merge, self.plan = kernels.merge, plan
         self.work = plan.work_per_key * (keys + _KEYS_PER_ROW)
         self.options: tuple[Any, ...] = scoring, plan.tiling, indices, in_place
-        self.real, self.sinks, self.return_lse = real.name, call.sinks, call.return_lse
+        self.acc_dtype, self.sinks, self.return_lse = (
+            precision.acc_dtype,
+            call.sinks,
+            call.return_lse,
+        )
         self.shape, self.seq_major = (*q.shape[:3], value_dim), call.seq_major
-        self.dtype = real.name if call.unrounded else q.dtype
+        self.dtype = precision.acc_dtype if call.unrounded else q.dtype
 
     def __call__(
         self, q: Array, k: Array, v: Array, out: Array | None = None
     ) -> Results:
         if out is None:
             out = allocate(np.empty, self.shape, self.dtype, self.seq_major)
-        lse = np.empty(self.shape[:3], self.real) if self.return_lse else None
+        lse = np.empty(self.shape[:3], self.acc_dtype) if self.return_lse else None
         _, tiling, scratch, tasks, _ = self.plan
         if tiling.splits > 1:
             self._split_and_merge((q, k, v), out, lse)
@@ -136,11 +140,11 @@ class Attention:
     ) -> None:
         batch, q_heads, q_len, value_dim = self.shape
         splits = self.plan.tiling.splits
-        parts = np.empty((batch * splits, q_heads, q_len, value_dim), self.real)
-        part_lse = np.empty(parts.shape[:3], self.real)
+        parts = np.empty((batch * splits, q_heads, q_len, value_dim), self.acc_dtype)
+        part_lse = np.empty(parts.shape[:3], self.acc_dtype)
         job = AttentionJob._make((*inputs, *self.options, None, parts, part_lse))
         launch(self.kernel, job, self.plan.scratch, self.plan.tasks, self.work)
         merging = MergeJob(parts, part_lse, self.sinks, out, lse, splits)
-        scratch = MergeScratch(addresses=1, result=value_dim, peak=1, total=1)
+        scratch = MergeScratch(addresses=1, result=value_dim, row_max=1, row_sum=1)
         work = 2 * ROWS_PER_READ * parts.size
         launch(self.merge, merging, scratch, batch * q_heads, work)

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from portakern_numba.jobs import (
-    PICK_BUCKETS,
+    SORT_BUCKETS,
     AttentionScratch,
     Tiling,
 )
@@ -22,8 +22,8 @@ from portakern_numba.launch.planning import (
 
 _MOST_ROWS, _FEWEST_ROWS = 256, 128  # in a block; each block reads the keys anew
 _MOST_DECODE_ROWS = 8
-FEW_ROWS = 32  # So few do not repay a copy of the keys, and read them in place...
-_FEW_KEYS = 36  # ...where long rows share cache sets that hold only a small tile.
+FEW_ROWS = 32  # A block this small reads keys in place: a copy would not pay.
+_FEW_KEYS = 36  # in its tiles if keys are long, as they then compete for cache sets
 FEWEST_SPLIT_KEYS = 512
 ROWS_PER_READ = 6  # Reading a key from memory takes as long as using it this often.
 _SMALL_TASK = 4e6  # Below this much work, a task takes several heads.
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def plan_attention(
-    real: Precision,
+    precision: Precision,
     q_shape: tuple[int, ...],
     kv_heads: int,
     value_dim: int,
@@ -62,23 +62,29 @@ def plan_attention(
     run, runs = (group, q_len) if slots else (group * q_len, 1)
     runs *= batch * kv_heads
     decodes = run <= _MOST_DECODE_ROWS
-    rows = run if decodes else _rows_per_block(real, run, runs, head_dim + value_dim)
+    rows = (
+        run if decodes else _rows_per_block(precision, run, runs, head_dim + value_dim)
+    )
     blocks = runs * ceil_div(run, rows)
-    width = round_up(head_dim, real.lanes) + round_up(value_dim, real.lanes) + 16
-    block_work = (rows + ROWS_PER_READ) * width * real.itemsize // 2
+    width = (
+        round_up(head_dim, precision.lanes) + round_up(value_dim, precision.lanes) + 16
+    )
+    block_work = (rows + ROWS_PER_READ) * width * precision.itemsize // 2
 
-    tiling = plan_tiling(real, head_dim, value_dim, rows, 1, floor)
+    tiling = plan_tiling(precision, head_dim, value_dim, rows, 1, floor)
     if decodes:
         # Room for two tiles: the one in use, and the one being prefetched.
-        fitting = real.fitting(2 * width, KEY_STEP, _MOST_DECODE_KEYS)
+        fitting = precision.fitting(2 * width, KEY_STEP, _MOST_DECODE_KEYS)
         keys_in_tile = max(tiling.keys, fitting)
-        tiling = tiling._replace(keys=keys_in_tile, tile_pitch=real.pitch(keys_in_tile))
+        tiling = tiling._replace(
+            keys=keys_in_tile, tile_pitch=precision.pitch(keys_in_tile)
+        )
     if decodes and head_stride:
         heads = _divisor(kv_heads, _PAGE // head_stride)
         fitting = round_up(ceil_div(_DECODE_TILE_BYTES, heads * head_stride), 16)
         tiling = tiling._replace(heads=heads, keys=min(tiling.keys, fitting))
     elif not decodes:
-        if rows <= FEW_ROWS and head_dim * real.itemsize > CLOSE_STRIDE:
+        if rows <= FEW_ROWS and head_dim * precision.itemsize > CLOSE_STRIDE:
             tiling = tiling._replace(keys=_FEW_KEYS)
         wanted = 1 if slots else int(_SMALL_TASK / (block_work * (keys + 1)))
         tiling = tiling._replace(
@@ -87,7 +93,7 @@ def plan_attention(
     tasks = blocks // tiling.heads
     splits = _splits(tasks, keys, decodes)
     tiling = tiling._replace(splits=splits)
-    scratch = _scratch(tiling, real, decodes, ceil_div(slots, splits))
+    scratch = _scratch(tiling, precision, decodes, ceil_div(slots, splits))
     return Plan(decodes, tiling, scratch, tasks * splits, blocks * block_work)
 
 
@@ -105,19 +111,19 @@ def _divisor(count: int, most: int) -> int:
     return next((n for n in range(min(count, most), 1, -1) if not count % n), 1)
 
 
-def _rows_per_block(real: Precision, run: int, runs: int, width: int) -> int:
+def _rows_per_block(precision: Precision, run: int, runs: int, width: int) -> int:
     """Take big blocks while they make enough tasks, and even them out."""
-    most = real.fitting(width // 2, real.panel, _MOST_ROWS)
+    most = precision.fitting(width // 2, precision.panel, _MOST_ROWS)
     for_enough = max(_FEWEST_ROWS, run * runs // ENOUGH_TASKS)
-    blocks = ceil_div(run, min(most, round_up(for_enough, real.panel)))
-    return round_up(ceil_div(run, blocks), real.panel)
+    blocks = ceil_div(run, min(most, round_up(for_enough, precision.panel)))
+    return round_up(ceil_div(run, blocks), precision.panel)
 
 
 def _scratch(
-    tiling: Tiling, real: Precision, decodes: bool, picks: int
+    tiling: Tiling, precision: Precision, decodes: bool, slots: int
 ) -> AttentionScratch:
     rows = tiling.heads * tiling.rows if decodes else tiling.rows
-    scored = rows if decodes else real.panel  # the rows whose scores exist at once
+    scored = rows if decodes else precision.panel  # the rows whose scores exist at once
     tile = tiling.tile_pitch
     return AttentionScratch(
         addresses=max(scored, tile),
@@ -127,9 +133,9 @@ def _scratch(
         upcoming=2 * tile,
         query_rows=rows,
         out_rows=rows,
-        picks=picks,
-        unsorted=picks,
-        buckets=min(picks, PICK_BUCKETS),
+        sorted_indices=slots,
+        unsorted=slots,
+        buckets=min(slots, SORT_BUCKETS),
         queries=rows * tiling.key_pitch,
         keys=tiling.keys * tiling.key_pitch,
         values=tiling.keys * tiling.value_pitch,
@@ -138,6 +144,6 @@ def _scratch(
         zeros=2 * tiling.value_pitch,
         staging=scored * max(tiling.key_pitch, tiling.value_pitch, tile),
         result=rows * tiling.value_pitch,
-        peak=rows,
-        total=rows,
+        row_max=rows,
+        row_sum=rows,
     )

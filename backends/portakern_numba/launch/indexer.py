@@ -32,24 +32,28 @@ class Plan(NamedTuple):
 
 def lightning_indexer(call: IndexerCall) -> Results:
     q, k, top_k = call.q, call.k, call.top_k
-    real, keys = precision_of(q), keys_per_query(call.keys)
+    precision, keys = precision_of(q), keys_per_query(call.keys)
     group, head_dim = q.shape[1] // k.shape[1], q.shape[3]
-    plan = plan_indexer(real, q.shape, k.shape, keys)
+    plan = plan_indexer(precision, q.shape, k.shape, keys)
     indices = np.empty((*k.shape[:2], q.shape[2], top_k), np.int32)
-    scores = np.empty(indices.shape, real.name) if call.return_scores else None
-    workspace = np.empty((plan.units_at_once, plan.queries, k.shape[2]), real.name)
+    scores = (
+        np.empty(indices.shape, precision.acc_dtype) if call.return_scores else None
+    )
+    workspace = np.empty(
+        (plan.units_at_once, plan.queries, k.shape[2]), precision.acc_dtype
+    )
 
-    rows, pitch = plan.queries * group, real.pitch(head_dim)
+    rows, pitch = plan.queries * group, precision.pitch(head_dim)
     at_once = max(1, _ROWS_AT_ONCE // group)
     scoring = ScoreScratch(
-        addresses=max(rows, real.panel),
+        addresses=max(rows, precision.panel),
         starts=plan.queries,
         stops=plan.queries,
         queries=rows * pitch,
-        weights=rows * real.lanes,
-        staging=real.panel * pitch,
-        keys=real.panel * pitch,
-        products=at_once * group * real.panel,
+        weights=rows * precision.lanes,
+        staging=precision.panel * pitch,
+        keys=precision.panel * pitch,
+        products=at_once * group * precision.panel,
     )
     selecting = SelectScratch(
         starts=1,
@@ -59,13 +63,13 @@ def lightning_indexer(call: IndexerCall) -> Results:
         winners=min(top_k, keys) + 1,
         spare=keys,
     )
-    score = load_kernel("indexer.score", real.name)
-    select = load_kernel("selection.select", real.name)
+    score = load_kernel("indexer.score", precision.acc_dtype)
+    select = load_kernel("selection.select", precision.acc_dtype)
     for first in range(0, plan.units, plan.units_at_once):
         inputs = q, k, call.weights, call.keys, workspace, indices, scores
         job = IndexerJob(*inputs, first, plan.splits, pitch, at_once)
         units = min(plan.units_at_once, plan.units - first)
-        work = units * (rows + 16) * keys * (head_dim + 4) * real.itemsize // 2
+        work = units * (rows + 16) * keys * (head_dim + 4) * precision.itemsize // 2
         launch(score, job, scoring, units * plan.splits, work)
         queries = units * plan.queries
         launch(
@@ -75,12 +79,12 @@ def lightning_indexer(call: IndexerCall) -> Results:
 
 
 def plan_indexer(
-    real: Precision, q_shape: tuple[int, ...], k_shape: tuple[int, ...], keys: int
+    precision: Precision, q_shape: tuple[int, ...], k_shape: tuple[int, ...], keys: int
 ) -> Plan:
     batch, kv_heads, kv_len, head_dim = k_shape
     group, q_len = q_shape[1] // kv_heads, q_shape[2]
-    held = max(1, _WORKSPACE_BYTES // (kv_len * real.itemsize))
-    rows = real.fitting(ceil_div(head_dim, 2), 1, _MOST_ROWS)
+    held = max(1, _WORKSPACE_BYTES // (kv_len * precision.itemsize))
+    rows = precision.fitting(ceil_div(head_dim, 2), 1, _MOST_ROWS)
     queries = max(1, min(q_len, held, rows // group))
     units = batch * kv_heads * ceil_div(q_len, queries)
     units_at_once = min(units, held // queries)

@@ -11,19 +11,19 @@ from portakern_numba.jobs import CACHE_LINE, Tiling
 from portakern_numba.target import TARGET
 
 CORES = 64
-"""Work is cut finely enough for this many, wherever that costs little..."""
+"""Work is cut finely enough for this many cores, wherever that costs little."""
 ENOUGH_TASKS = 2 * CORES
 FEWEST_TASKS = 8
-"""...and into this many tasks even where it costs a few percent."""
+"""Work is cut into this many tasks even where that costs a few percent."""
 
 KEY_STEP, _KEY_TILE = 48, 96  # A tile holds whole steps of keys.
 _CACHE_SHARE = 128 << 10  # The bytes of second-level cache that one operand may fill.
 
 
 class Precision(NamedTuple):
-    """The sum dtype, and what follows from it."""
+    """The accumulation dtype, and what follows from it."""
 
-    name: str
+    acc_dtype: str
     itemsize: int
     lanes: int
     panel: int  # the columns of a register tile
@@ -40,10 +40,10 @@ class Precision(NamedTuple):
         )
 
 
-def _precision(name: str) -> Precision:
-    lanes = TARGET.lanes(name)
+def _precision(acc_dtype: str) -> Precision:
+    lanes = TARGET.lanes(acc_dtype)
     itemsize = TARGET.registers.size // lanes
-    return Precision(name, itemsize, lanes, lanes * TARGET.panel_vectors)
+    return Precision(acc_dtype, itemsize, lanes, lanes * TARGET.panel_vectors)
 
 
 _PRECISIONS = {dtype: _precision(sum_dtype(dtype)) for dtype in LOWEST}
@@ -81,8 +81,17 @@ def mask_floor(scoring: Scoring) -> float:
 
 
 def plan_tiling(
-    real: Precision, head_dim: int, value_dim: int, rows: int, splits: int, floor: float
+    precision: Precision,
+    head_dim: int,
+    value_dim: int,
+    rows: int,
+    splits: int,
+    floor: float,
 ) -> Tiling:
-    keys = real.fitting(head_dim + value_dim, KEY_STEP, _KEY_TILE)
-    pitches = real.pitch(head_dim), real.pitch(value_dim), real.pitch(keys)
+    keys = precision.fitting(head_dim + value_dim, KEY_STEP, _KEY_TILE)
+    pitches = (
+        precision.pitch(head_dim),
+        precision.pitch(value_dim),
+        precision.pitch(keys),
+    )
     return Tiling(1, rows, keys, splits, *pitches, floor)

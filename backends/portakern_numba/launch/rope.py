@@ -61,9 +61,9 @@ class _Rotation:
 
     def __init__(self, call: RopeCall, x: Array, weight: Array | None) -> None:
         batch, heads, seq, dim = x.shape
-        real = precision_of(x)
-        pitch = round_up(call.cos.shape[2], real.lanes)
-        cached = _TABLE_BYTES // (2 * pitch * real.itemsize)
+        precision = precision_of(x)
+        pitch = round_up(call.cos.shape[2], precision.lanes)
+        cached = _TABLE_BYTES // (2 * pitch * precision.itemsize)
         tokens = max(1, min(seq, cached, _TASK_BYTES // (heads * dim * x.itemsize)))
         flags = call.interleaved, call.inverse
         self.positions = call.positions
@@ -72,10 +72,10 @@ class _Rotation:
             addresses=tokens,
             cos=tokens * pitch,
             sin=tokens * pitch,
-            weight=0 if weight is None else weight.size + 2 * real.lanes,
+            weight=0 if weight is None else weight.size + 2 * precision.lanes,
             factors=max(tokens, heads),
         )
-        self.kernel = load_kernel("rope.rotate", real.name, dtype_name(x))
+        self.kernel = load_kernel("rope.rotate", precision.acc_dtype, dtype_name(x))
         self.tasks = batch * ceil_div(seq, tokens)
         self.work = x.size * _WORK_PER_ELEMENT
 

@@ -53,15 +53,15 @@ from portakern_numba.simd.vector import FLOATS
 from portakern_numba.target import TARGET, Target
 
 
-def build_module(name: str, real: str, stored: str, target: Target) -> Any:
+def build_module(name: str, acc_dtype: str, stored: str, target: Target) -> Any:
     """Return the optimised LLVM module of a kernel, such as ``"rope.rotate"``."""
     module_name, function_name = name.split(".")
     source = importlib.import_module(f"portakern_numba.kernels.{module_name}")
     kernel = getattr(source, function_name)
     hints = typing.get_type_hints(kernel)
     job, scratch = (
-        job_type(hints["job"], real),
-        scratch_type(hints["scratch"], real, stored),
+        job_type(hints["job"], acc_dtype),
+        scratch_type(hints["scratch"], acc_dtype, stored),
     )
     if jobs.CONTROL_WORDS + word_count(job) + word_count(scratch) > jobs.BLOCK_WORDS:
         raise ValueError(f"the records of {name} do not fit in BLOCK_WORDS")
@@ -115,8 +115,8 @@ def _emit_unpack(
 
     offsets = _word(builder, block, jobs.CONTROL_WORDS + word_count(job))
     size = WORD(0)
-    for index, (kind, slot) in enumerate(_scratch_arrays(scratch)):
-        builder.store(size, _word(builder, offsets, slot))
+    for index, (kind, word) in enumerate(_scratch_arrays(scratch)):
+        builder.store(size, _word(builder, offsets, word))
         length = _integer(builder, _item(builder, lengths, index))
         size = builder.add(size, builder.mul(length, WORD(ITEMSIZE[kind.stored])))
         size = _round_up(builder, size, jobs.SCRATCH_ALIGNMENT)
@@ -130,7 +130,7 @@ def _emit_unpack(
 
 def _scratch_arrays(scratch: FieldsType) -> list[tuple[Any, int]]:
     _cancel_flag, *arrays = scratch.layout()
-    return [(kind, slot) for _, kind, slot in arrays]
+    return [(kind, word) for _, kind, word in arrays]
 
 
 def _unpack_value(builder: Any, kind: Any, value: Any, words: Any, none: Any) -> None:
@@ -154,11 +154,13 @@ def _unpack_array(builder: Any, array: Any, words: Any) -> None:
         address = builder.gep(struct, [WORD(offset)])
         return builder.load(builder.bitcast(address, kind.as_pointer()))
 
-    slots = {name: _word(builder, words, offset) for name, _, offset in TENSOR.layout()}
+    fields = {
+        name: _word(builder, words, offset) for name, _, offset in TENSOR.layout()
+    }
     descr = member(array, ARRAY_DTYPE, ADDRESS)
-    builder.store(member(array, ARRAY_DATA, WORD), slots["address"])
-    builder.store(builder.zext(member(descr, DTYPE_CHAR, BYTE), WORD), slots["dtype"])
-    builder.store(member(descr, DTYPE_ITEMSIZE, WORD), slots["itemsize"])
+    builder.store(member(array, ARRAY_DATA, WORD), fields["address"])
+    builder.store(builder.zext(member(descr, DTYPE_CHAR, BYTE), WORD), fields["dtype"])
+    builder.store(member(descr, DTYPE_ITEMSIZE, WORD), fields["itemsize"])
     shape, strides = (
         member(array, ARRAY_SHAPE, WORDS),
         member(array, ARRAY_STRIDES, WORDS),
@@ -172,10 +174,10 @@ def _unpack_array(builder: Any, array: Any, words: Any) -> None:
         stride = builder.select(
             builder.icmp_signed("==", size, WORD(1)), WORD(0), stride
         )
-        builder.store(size, builder.gep(slots["shape"], [loop.index]))
-        builder.store(stride, builder.gep(slots["strides"], [loop.index]))
-        builder.store(size, slots["width"])
-        builder.store(stride, slots["step"])
+        builder.store(size, builder.gep(fields["shape"], [loop.index]))
+        builder.store(stride, builder.gep(fields["strides"], [loop.index]))
+        builder.store(size, fields["width"])
+        builder.store(stride, fields["step"])
 
 
 def _emit_run_task(
@@ -188,9 +190,9 @@ def _emit_run_task(
     builder.store(
         builder.ptrtoint(_word(builder, block, jobs.CANCELLED), WORD), pointers
     )
-    for _, slot in _scratch_arrays(scratch):
-        offset = builder.load(_word(builder, fields, word_count(job) + slot))
-        builder.store(builder.add(memory, offset), _word(builder, pointers, slot))
+    for _, word in _scratch_arrays(scratch):
+        offset = builder.load(_word(builder, fields, word_count(job) + word))
+        builder.store(builder.add(memory, offset), _word(builder, pointers, word))
     call(builder, lowered, [fields, pointers, task])
     builder.ret(WORD(0))
     return builder.function

@@ -63,10 +63,10 @@ def require_numba() -> None:
 
 
 @cache
-def load_kernel(name: str, real: str, stored: str | None = None) -> Kernel:
-    """Return ``kernels.<name>``, summing in `real` and reading `stored` directly."""
+def load_kernel(name: str, acc_dtype: str, stored: str | None = None) -> Kernel:
+    """Return ``kernels.<name>``, which sums in `acc_dtype` and reads `stored`."""
     load_sharing()  # Now, so that nothing is left to fail between two launches.
-    unpack, run_alone = _load(Kernel._fields, name, real, stored or real)
+    unpack, run_alone = _load(Kernel._fields, name, acc_dtype, stored or acc_dtype)
     return Kernel(_Unpack(unpack), _RunAlone(run_alone))
 
 
@@ -126,8 +126,8 @@ def _compile(*key: str) -> bytes:
     if len(key) == 1:
         module = entry.build_plain(*key)
     else:
-        name, real, stored = key
-        module = entry.build_module(name, real, stored, TARGET)
+        name, acc_dtype, stored = key
+        module = entry.build_module(name, acc_dtype, stored, TARGET)
     return bytes(TARGET.machine().emit_object(module))
 
 

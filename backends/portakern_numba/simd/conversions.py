@@ -42,9 +42,9 @@ _FLOAT16_NAN, _UPPER = 0x7E00, -1 << 16
 _EXPONENT_BITS, _MAGNITUDE_BITS = 0x7F800000, 0x7FFFFFFF
 
 
-def widen(builder: Any, raw: Any, stored: str, real: str) -> Any:
+def widen(builder: Any, raw: Any, stored: str, acc_dtype: str) -> Any:
     """A bool becomes what a mask adds to a score: 0 if True, else minus infinity."""
-    result = _like(raw, FLOATS[real])
+    result = _like(raw, FLOATS[acc_dtype])
     if stored == "bool":
         attends = builder.icmp_unsigned("!=", raw, constant(raw.type, 0))
         return builder.select(attends, constant(result, 0.0), constant(result, -inf))
@@ -75,15 +75,15 @@ def narrow(builder: Any, vector: Any, stored: str) -> Any:
     return builder.trunc(bits, _like(vector, _HALF_BITS))
 
 
-def widen_pairs(builder: Any, raw: Any, stored: str, real: str) -> list[Any]:
+def widen_pairs(builder: Any, raw: Any, stored: str, acc_dtype: str) -> list[Any]:
     """Widen the even lanes, and the odd ones."""
     count = raw.type.count
-    if (stored, real) == ("bfloat16", "float32"):
+    if (stored, acc_dtype) == ("bfloat16", "float32"):
         # A pair is one word, and needs no shuffle.
         words = builder.bitcast(raw, ir.VectorType(INT32, count // 2))
         halves = _apply(builder.shl, words, 16), _apply(builder.and_, words, _UPPER)
         return [_floats(builder, half) for half in halves]
-    both = widen(builder, raw, stored, real)
+    both = widen(builder, raw, stored, acc_dtype)
     return [shuffle(builder, both, both, [*range(n, count, 2)]) for n in (0, 1)]
 
 
@@ -94,8 +94,8 @@ def narrow_pairs(builder: Any, evens: Any, odds: Any, stored: str) -> Any:
         high = _apply(builder.and_, _round_bfloat16(builder, odds), _UPPER)
         pairs = builder.or_(low, high)
         return builder.bitcast(pairs, ir.VectorType(_HALF_BITS, 2 * count))
-    picks = [lane // 2 + lane % 2 * count for lane in range(2 * count)]
-    return narrow(builder, shuffle(builder, evens, odds, picks), stored)
+    order = [lane // 2 + lane % 2 * count for lane in range(2 * count)]
+    return narrow(builder, shuffle(builder, evens, odds, order), stored)
 
 
 def _round_bfloat16(builder: Any, vector: Any) -> Any:

@@ -44,7 +44,7 @@ _FORMATS = {
 @primitive(lambda x: types.UniTuple(x, 2))
 def _split(builder: Any, x: Value) -> Any:
     """Return ``(power, excess)``, such that ``exp(x) = power * (1 + excess)``."""
-    form, kind = _FORMATS[x.type.real], x.ir.type
+    form, kind = _FORMATS[x.type.acc_dtype], x.ir.type
     log2_e = constant(kind, 1 / log(2))
     # Adding this rounds to a whole number, and leaves its exponent in the low bits.
     lever = constant(kind, 1.5 * 2**form.fraction_bits + form.bias)
@@ -64,7 +64,7 @@ def _split(builder: Any, x: Value) -> Any:
 
 @primitive(lambda x: x)
 def _floor(builder: Any, x: Value) -> Any:
-    return constant(x.ir.type, _FORMATS[x.type.real].floor)
+    return constant(x.ir.type, _FORMATS[x.type.acc_dtype].floor)
 
 
 @inline

@@ -57,27 +57,35 @@ def word_count(kind: Any) -> int:
     return len(kind) if isinstance(kind, types.UniTuple) else 1
 
 
-def job_type(record: type, real: str) -> FieldsType:
+def job_type(record: type, acc_dtype: str) -> FieldsType:
     def field_type(hint: Any) -> Any:
         hint = next(iter(typing.get_args(hint)), hint)  # X | None
         if hint is Any:
             return TENSOR
-        plain = {int: types.int64, bool: types.boolean, float: getattr(types, real)}
-        return plain[hint] if hint in plain else job_type(hint, real)
+        plain = {
+            int: types.int64,
+            bool: types.boolean,
+            float: getattr(types, acc_dtype),
+        }
+        return plain[hint] if hint in plain else job_type(hint, acc_dtype)
 
     hints = typing.get_type_hints(record)
     fields = {name: field_type(hint) for name, hint in hints.items()}
-    return FieldsType(f"{record.__name__}({real})", fields)
+    return FieldsType(f"{record.__name__}({acc_dtype})", fields)
 
 
-def scratch_type(record: type, real: str, stored: str) -> FieldsType:
+def scratch_type(record: type, acc_dtype: str, stored: str) -> FieldsType:
     """Its first word points at the launch's cancel flag."""
-    fields = {"cancel_flag": PointerType("int64", real)}
+    fields = {"cancel_flag": PointerType("int64", acc_dtype)}
     for name, hint in typing.get_type_hints(record, include_extras=True).items():
         (element,) = hint.__metadata__
-        fields[name] = PointerType(real if element == "real" else element, real)
+        fields[name] = PointerType(
+            acc_dtype if element == "acc_dtype" else element, acc_dtype
+        )
     return FieldsType(
-        f"{record.__name__}({real}, {stored})", fields, PointerType(stored, real)
+        f"{record.__name__}({acc_dtype}, {stored})",
+        fields,
+        PointerType(stored, acc_dtype),
     )
 
 

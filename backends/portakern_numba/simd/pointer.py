@@ -43,12 +43,12 @@ _INTEGERS = ("int32", "int64")
 class PointerType(LanesType):
     """Points at elements of dtype `stored`."""
 
-    def __init__(self, stored: str, real: str, lanes: int | None = None) -> None:
+    def __init__(self, stored: str, acc_dtype: str, lanes: int | None = None) -> None:
         self.stored = stored
-        super().__init__(real, lanes or TARGET.lanes(real), f", {stored}")
+        super().__init__(acc_dtype, lanes or TARGET.lanes(acc_dtype), f", {stored}")
 
     def doubled(self) -> "PointerType":
-        return PointerType(self.stored, self.real, 2 * self.lanes)
+        return PointerType(self.stored, self.acc_dtype, 2 * self.lanes)
 
 
 model_as(PointerType, lambda _: ADDRESS)
@@ -68,7 +68,7 @@ def emit_load(builder: Any, pointer: Value, count: int) -> Any:
     raw = builder.load(_typed(builder, pointer, count)[0], align=1)
     if pointer.type.stored in _INTEGERS:
         return builder.sext(raw, ir.VectorType(WORD, count))
-    return widen(builder, raw, pointer.type.stored, pointer.type.real)
+    return widen(builder, raw, pointer.type.stored, pointer.type.acc_dtype)
 
 
 def emit_element(builder: Any, pointer: Value) -> Any:
@@ -96,7 +96,11 @@ def _add(builder: Any, pointer: Value, elements: Value) -> Any:
 
 
 def _element_type(pointer: PointerType, _: Any) -> Any:
-    return types.int64 if pointer.stored in _INTEGERS else getattr(types, pointer.real)
+    return (
+        types.int64
+        if pointer.stored in _INTEGERS
+        else getattr(types, pointer.acc_dtype)
+    )
 
 
 @primitive(_element_type, operator.getitem, [PointerType, types.Integer])
@@ -110,7 +114,9 @@ def _get(builder: Any, pointer: Value, index: Value) -> Any:
 def _set(builder: Any, pointer: Value, index: Value, value: Value) -> None:
     kind = pointer.type
     scalar = (
-        value.ir if kind.stored in _INTEGERS else as_scalar(builder, value, kind.real)
+        value.ir
+        if kind.stored in _INTEGERS
+        else as_scalar(builder, value, kind.acc_dtype)
     )
     emit_store(builder, advance(builder, pointer, index.ir), repeat(builder, scalar, 1))
 
@@ -149,9 +155,9 @@ def load_stored(builder: Any, pointer: Value, count: Value | None) -> Any:
             for size, place in _pieces(builder, pointer, count.ir, _sizes(lanes)):
                 piece = builder.load(place, align=1)
                 piece = shuffle(builder, piece, piece, [n % size for n in range(lanes)])
-                picks = [*range(size), *range(lanes, 2 * lanes - size)]
+                order = [*range(size), *range(lanes, 2 * lanes - size)]
                 builder.store(
-                    shuffle(builder, piece, builder.load(loaded), picks), loaded
+                    shuffle(builder, piece, builder.load(loaded), order), loaded
                 )
     return builder.load(loaded)
 
@@ -182,7 +188,7 @@ def store_stored(builder: Any, pointer: Value, raw: Any, count: Value | None) ->
 def load(builder: Any, pointer: Value, count: Value | None = None) -> Any:
     """Load a vector. Lanes from `count` on are not read, and hold zero bits."""
     raw = load_stored(builder, pointer, count)
-    return widen(builder, raw, pointer.type.stored, pointer.type.real)
+    return widen(builder, raw, pointer.type.stored, pointer.type.acc_dtype)
 
 
 @primitive(lambda *_: types.none)
@@ -222,7 +228,7 @@ def doubled(builder: Any, pointer: Value) -> Any:
 @cache
 def as_dtype(stored: str) -> Callable[[Pointer], Pointer]:
     """Return the primitive that reinterprets what a pointer points at."""
-    return primitive(lambda like: PointerType(stored, like.real))(
+    return primitive(lambda like: PointerType(stored, like.acc_dtype))(
         lambda _, like: like.ir
     )
 

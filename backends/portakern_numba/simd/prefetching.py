@@ -53,8 +53,10 @@ class Prefetcher:
     def remaining(self) -> Any:
         """Return the `Upcoming` to go on with."""
         record, fixed = self.given, Upcoming._fields.index("begun")
-        for index, slot in enumerate(self.progress, fixed):
-            record = self.builder.insert_value(record, self.builder.load(slot), index)
+        for index, variable in enumerate(self.progress, fixed):
+            record = self.builder.insert_value(
+                record, self.builder.load(variable), index
+            )
         return record
 
     def _fetch_lines(self, lines: int) -> None:

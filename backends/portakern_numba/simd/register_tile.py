@@ -25,8 +25,8 @@ SUM_REGISTERS = TILE_ROWS * TARGET.panel_vectors
 MOST_VECTORS = 8
 DOT_ROWS, DOT_KEYS = 4, 4
 
-# The steps in a turn of a full-size tile's loop, and the bytes that it prefetches.
-_TURN_STEPS, _TURN_BYTES = 4, 2 * CACHE_LINE
+# The steps in an iteration of a full tile's loop, and the bytes that it prefetches.
+_ITERATION_STEPS, _ITERATION_BYTES = 4, 2 * CACHE_LINE
 
 
 class Strip(NamedTuple):
@@ -82,14 +82,14 @@ def _add_outer_product(
             )
 
 
-def _repeat_in_turns(
+def _unrolled_loop(
     builder: Any,
     depth: Any,
     step: Callable[[Any], None],
     steps: int,
     prefetch: Callable[[], None] = lambda: None,
 ) -> None:
-    """Emit `depth` steps, unrolled into turns that each begin with a prefetch."""
+    """Emit `depth` steps, unrolled into iterations that each begin with a prefetch."""
     unrolled = builder.and_(depth, WORD(-steps))
     with cgutils.for_range_slice(builder, WORD(0), unrolled, WORD(steps)) as (first, _):
         prefetch()
@@ -119,18 +119,20 @@ def multiply_strip(builder: Any, *args: Value) -> Any:
     depth, accumulate, prefetcher = args[4].ir, args[5].ir, Prefetcher(builder, args[6])
 
     def sum_over_depth(step: Callable[[Any], None], rows: int, vectors: int) -> None:
-        repeat_by = partial(_repeat_in_turns, builder, depth, step)
+        repeat_by = partial(_unrolled_loop, builder, depth, step)
         if b.form is Rows:
             read = vectors * _vector_bytes(b)
-            steps = 2 if read < _TURN_BYTES else 1
+            steps = 2 if read < _ITERATION_BYTES else 1
             repeat_by(steps, partial(prefetcher.fetch, steps * read))
         elif rows >= TILE_ROWS - 1 and vectors == TARGET.panel_vectors:
-            # Most of the time is spent here, so it pays not to ask in every turn.
+            # Most of the time is spent here, so it pays not to ask in every iteration.
             with builder.if_else(prefetcher.has_more()) as (busy, idle):
                 with busy:
-                    repeat_by(_TURN_STEPS, partial(prefetcher.fetch, _TURN_BYTES))
+                    repeat_by(
+                        _ITERATION_STEPS, partial(prefetcher.fetch, _ITERATION_BYTES)
+                    )
                 with idle:
-                    repeat_by(_TURN_STEPS)
+                    repeat_by(_ITERATION_STEPS)
         else:
             repeat_by(1)
 
@@ -208,7 +210,7 @@ def dot_strip(builder: Any, *args: Value) -> Any:
             )
 
         prefetch = partial(prefetcher.fetch, 2 * keys * _vector_bytes(b))
-        _repeat_in_turns(builder, vectors, step, 2, prefetch)
+        _unrolled_loop(builder, vectors, step, 2, prefetch)
 
         totals = [builder.load(total) for row in sums for total in row]
         spare = (1 << (len(totals) - 1).bit_length()) - len(totals)

@@ -19,7 +19,7 @@ from portakern_numba.simd.vector import FLOATS, emit_maximum, shuffle, vector_li
 
 
 def _scalar_like(vector: Any) -> Any:
-    return getattr(types, vector.real)
+    return getattr(types, vector.acc_dtype)
 
 
 def _reduce(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -50,7 +50,7 @@ def load_pairs(builder: Any, pointer: Value, count: Value) -> Any:
     raw = load_stored(builder, _two_registers(pointer), count)
     kind = pointer.type
     return cgutils.pack_array(
-        builder, widen_pairs(builder, raw, kind.stored, kind.real)
+        builder, widen_pairs(builder, raw, kind.stored, kind.acc_dtype)
     )
 
 
@@ -81,8 +81,8 @@ def _zip_groups(builder: Any, first: Any, second: Any) -> list[Any]:
         lane - lane % size + lane % size // 2 + lane % 2 * count
         for lane in range(count)
     ]
-    upper = [pick + size // 2 for pick in lower]
-    return [shuffle(builder, first, second, picks) for picks in (lower, upper)]
+    upper = [lane + size // 2 for lane in lower]
+    return [shuffle(builder, first, second, order) for order in (lower, upper)]
 
 
 def _transpose_groups(builder: Any, rows: list[Any]) -> list[Any]:

@@ -20,11 +20,11 @@ FLOATS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
 
 
 class LanesType(types.Type):  # type: ignore[misc]
-    """A type that works on `lanes` values of the sum dtype `real` at once."""
+    """A type that works on `lanes` values of `acc_dtype` at once."""
 
-    def __init__(self, real: str, lanes: int, detail: str = "") -> None:
-        self.real, self.lanes = real, lanes
-        super().__init__(f"{type(self).__name__}({real} x {lanes}{detail})")
+    def __init__(self, acc_dtype: str, lanes: int, detail: str = "") -> None:
+        self.acc_dtype, self.lanes = acc_dtype, lanes
+        super().__init__(f"{type(self).__name__}({acc_dtype} x {lanes}{detail})")
 
 
 class VectorType(LanesType):
@@ -36,7 +36,7 @@ class MaskType(LanesType):
 
 
 def vector_ir(like: LanesType) -> Any:
-    return ir.VectorType(FLOATS[like.real], like.lanes)
+    return ir.VectorType(FLOATS[like.acc_dtype], like.lanes)
 
 
 def model_as(kind: type, ir_type: Callable[[Any], Any]) -> None:
@@ -63,9 +63,9 @@ def constant(vector: Any, value: float) -> Any:
     return ir.Constant(vector, [value] * vector.count)
 
 
-def shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
-    order = ir.Constant(ir.VectorType(INT32, len(picks)), picks)
-    return builder.shuffle_vector(first, second, order)
+def shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
+    mask = ir.Constant(ir.VectorType(INT32, len(order)), order)
+    return builder.shuffle_vector(first, second, mask)
 
 
 def repeat(builder: Any, scalar: Any, count: int) -> Any:
@@ -82,10 +82,10 @@ def resize_float(builder: Any, value: Any, wanted: Any) -> Any:
     return (builder.fpext if widens else builder.fptrunc)(value, wanted)
 
 
-def as_scalar(builder: Any, value: Value, real: str) -> Any:
+def as_scalar(builder: Any, value: Value, acc_dtype: str) -> Any:
     if isinstance(value.type, types.Integer):
-        return builder.sitofp(value.ir, FLOATS[real])
-    return resize_float(builder, value.ir, FLOATS[real])
+        return builder.sitofp(value.ir, FLOATS[acc_dtype])
+    return resize_float(builder, value.ir, FLOATS[acc_dtype])
 
 
 def as_vectors(builder: Any, *values: Value, like: Any = None) -> list[Any]:
@@ -93,7 +93,7 @@ def as_vectors(builder: Any, *values: Value, like: Any = None) -> list[Any]:
     return [
         value.ir
         if isinstance(value.type, VectorType)
-        else repeat(builder, as_scalar(builder, value, like.real), like.lanes)
+        else repeat(builder, as_scalar(builder, value, like.acc_dtype), like.lanes)
         for value in values
     ]
 
@@ -103,7 +103,7 @@ def _common_type(*kinds: Any) -> Any:
 
 
 def vector_like(like: Any, *_: Any) -> VectorType:
-    return VectorType(like.real, like.lanes)
+    return VectorType(like.acc_dtype, like.lanes)
 
 
 def _define_operator(
@@ -129,7 +129,7 @@ def _define_comparison(key: Any, symbol: str) -> None:
 
     def mask_type(*kinds: Any) -> MaskType:
         like = _common_type(*kinds)
-        return MaskType(like.real, like.lanes)
+        return MaskType(like.acc_dtype, like.lanes)
 
     _define_operator([key], mask_type, compare)
 

@@ -23,12 +23,12 @@ def digest(seed):
     """Hash the results, whose bits must not depend on who else is running."""
     rng, shape = np.random.default_rng(seed), Shape((1,), 4, 2, 150 + seed, 1100)
     dout, q, k, v = cases.backward_inputs(rng, shape)
-    picks = NUMBA.run(pk.lightning_indexer, q, k, dout[..., 0], 200)
+    indices = NUMBA.run(pk.lightning_indexer, q, k, dout[..., 0], 200)
     results = [
-        picks,
+        indices,
         NUMBA.run(pk.rope, q, *cases.tables(rng, (shape.q_len, shape.dim // 2))),
         NUMBA.run(pk.attention, q, k, v),
-        NUMBA.run(pk.sparse_attention, q, k, v, picks),
+        NUMBA.run(pk.sparse_attention, q, k, v, indices),
         *checks.gradients(NUMBA, dout, q, k, v, causal=True),
     ]
     return hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest()

@@ -153,8 +153,8 @@ def test_new_shapes_strides_and_options_compile_nothing(rng, monkeypatch):
         dout, q, k, v = cases.viewed(view, cases.backward_inputs(rng, shape))
         options = cases.attention_options(rng, shape)[name]
         checks.gradients(NUMBA, dout, q, k, v, **options)
-        picks = NUMBA.run(pk.lightning_indexer, q, k, dout[..., 0], 5)
-        NUMBA.run(pk.sparse_attention, q, k, v, picks)
+        indices = NUMBA.run(pk.lightning_indexer, q, k, dout[..., 0], 5)
+        NUMBA.run(pk.sparse_attention, q, k, v, indices)
         NUMBA.run(pk.rope, q, *cases.tables(rng, (shape.q_len, shape.dim // 2)))
 
     for shape in (cases.SMALL, Shape((1,), 1, 1, 1, 2000)):

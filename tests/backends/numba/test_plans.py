@@ -56,10 +56,10 @@ def backward_costs(job, tasks):
     middles = np.arange(tiling.rows // 2, group * job.q.shape[2], tiling.rows)
     start, stop = (x[:, None] for x in ranges(job.scoring.keys, middles, group))
     costs = []
-    for hand in range(tiling.splits):
-        first = (hand + job.turn) % tiling.splits * tiling.keys
+    for split in range(tiling.splits):
+        first = (split + job.round) % tiling.splits * tiling.keys
         tiles = np.arange(first, job.k.shape[2], tiling.splits * tiling.keys)
-        mine = start[hand :: tiling.splits], stop[hand :: tiling.splits]
+        mine = start[split :: tiling.splits], stop[split :: tiling.splits]
         costs.append(
             (np.clip(tiles + tiling.keys, *mine) - np.clip(tiles, *mine)).sum()
         )

@@ -51,8 +51,8 @@ def test_every_width_is_right_and_stays_between_guard_pages(python, cpu):
         from portakern_numba.launch.planning import precision_of
         from tests.backends.numba import numerics, sweep
 
-        real = precision_of(sweep.np.ones(1, "float32"))
-        assert (real.lanes, real.panel) == {lanes, panel}
+        precision = precision_of(sweep.np.ones(1, "float32"))
+        assert (precision.lanes, precision.panel) == {lanes, panel}
         for dtype in {dtypes}:
             numerics.check_exp(dtype)
             numerics.check_tanh(dtype)

@@ -1,11 +1,11 @@
-"""Turn a query's indices into *picks*: its keys, nearly in the order of memory.
+"""Sort a query's indices, nearly, and drop the unused ones.
 
 Keys that share a page are then read together, which spares address translations.
 """
 
 from typing import Any
 
-from portakern_numba.jobs import PICK_BUCKETS, AttentionJob, AttentionScratch
+from portakern_numba.jobs import SORT_BUCKETS, AttentionJob, AttentionScratch
 from portakern_numba.kernels.blocks import Block, query_of
 from portakern_numba.kernels.rows import locate, read_index
 from portakern_numba.simd import routine
@@ -14,16 +14,16 @@ _KEYS_PER_BUCKET = 4
 
 
 @routine
-def pick_keys(
+def sort_indices(
     job: AttentionJob, scratch: AttentionScratch, block: Block, first: int, stop: int
 ) -> tuple[int, bool]:
-    """Fill ``scratch.picks`` from a run of slots, by a counting sort on high bits.
+    """Fill ``scratch.sorted_indices`` from a run of slots, by a counting sort.
 
     Return their number, and whether an index lay past the last key.
     """
     indices: Any = job.indices
     unsorted, places, kv_len = scratch.unsorted, scratch.buckets, job.k.shape[2]
-    buckets, shift = min(PICK_BUCKETS, (stop - first) // _KEYS_PER_BUCKET + 1), 0
+    buckets, shift = min(SORT_BUCKETS, (stop - first) // _KEYS_PER_BUCKET + 1), 0
     while (kv_len - 1) >> shift >= buckets:
         shift += 1
     for bucket in range(buckets):
@@ -46,5 +46,5 @@ def pick_keys(
     for index in range(count):
         key = unsorted[index]
         place = places[key >> shift]
-        scratch.picks[place], places[key >> shift] = key, place + 1
+        scratch.sorted_indices[place], places[key >> shift] = key, place + 1
     return count, overshot
