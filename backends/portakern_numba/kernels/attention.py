@@ -18,12 +18,10 @@ from portakern_numba.kernels.key_range import seen_by_any
 from portakern_numba.kernels.rows import holds_vectors, stage_rows, write_rows
 from portakern_numba.kernels.scores import (
     ALL_HIDDEN,
-    BIASED,
-    mask_panel,
-    may_skip_keys,
-    multiply_panel,
+    Region,
     only_seen,
-    prepare_bias,
+    read_mask,
+    to_logits,
 )
 from portakern_numba.kernels.softmax import (
     begin_rows,
@@ -202,20 +200,20 @@ def _attend_panel(
     if not tile.in_range:
         first, stop = seen_by_any(scratch, panel, first, stop)
     count, skipped, value_dim = stop - first, first - tile.first, job.v.width
-    effect = prepare_bias(job, scratch, panel, first, count) if count else ALL_HIDDEN
-    if effect == ALL_HIDDEN:
+    region = Region(panel, first, count, False, tile.in_range)
+    mask = read_mask(job, scratch, region)
+    if mask.effect == ALL_HIDDEN:
         return
     scores = Matrix(scratch.scores, panel_width(scratch.scores))
+    queries = panel_at(scratch.queries, panel.scratch_row, job.tiling.key_pitch)
     result = panel_at(scratch.result, panel.scratch_row, job.tiling.value_pitch)
 
     keys = Rows(scores.data, tile.key_rows + skipped)
-    multiply_panel(scores, keys, job, scratch, panel, count, ahead[0])
-    if effect == BIASED or not tile.in_range:
-        mask_panel(scores, job, scratch, panel, (first, count), effect)
+    shape = count, job.q.width, panel.rows
+    prefetching_product(scores, keys, queries, shape, False, ahead[0])
     value_rows = tile.value_rows + skipped
-    if may_skip_keys(job.scoring) and (effect == BIASED or not tile.in_range):
-        extent, steps = (count, panel.rows), (scores.pitch, 1)
-        value_rows = only_seen(scratch, value_rows, scores.data, extent, steps)
+    if to_logits(scores, job, scratch, region, mask, Matrix(scores.data, 0)):
+        value_rows = only_seen(scratch, value_rows, scores, region)
     weigh_panel(scores, result, scratch, panel, count, value_dim)
     values, shape = Columns(scores.data, value_rows), (value_dim, count, panel.rows)
     prefetching_product(result, values, scores, shape, True, ahead[1])

@@ -22,17 +22,15 @@ from portakern_numba.kernels.key_range import find_ranges, seen_by_any
 from portakern_numba.kernels.rows import locate, stage_rows, write_rows
 from portakern_numba.kernels.scores import (
     ALL_HIDDEN,
-    mask_panel,
-    may_skip_keys,
-    multiply_panel,
+    Region,
     only_seen,
-    prepare_bias,
+    read_mask,
+    to_logits,
 )
 from portakern_numba.kernels.tile import (
     cut,
     fill,
     is_finite,
-    nothing_upcoming,
     panel_at,
     panel_width,
     product,
@@ -181,8 +179,9 @@ def _differentiate_panel(
     tiling = job.tiling
     first, stop = seen_by_any(scratch, panel, tile[0], tile[1])
     count, skipped = stop - first, first - tile[0]
-    effect = prepare_bias(job, scratch, panel, first, count) if count else ALL_HIDDEN
-    if effect == ALL_HIDDEN:
+    region = Region(panel, first, count, False, False)
+    mask = read_mask(job, scratch, region)
+    if mask.effect == ALL_HIDDEN:
         count = 0
     weights = Matrix(scratch.weights + panel.scratch_row, job.block_pitch)
     dscores = Matrix(scratch.dscores + panel.scratch_row, job.block_pitch)
@@ -199,53 +198,33 @@ def _differentiate_panel(
         Rows(weights.data, key_rows),
         Rows(weights.data, scratch.value_rows + skipped),
     )
-    multiply_panel(
-        weights, keys, job, scratch, panel, count, nothing_upcoming(key_rows)
-    )
-    if job.scoring.softcap:
-        _note_cap_gradients(
-            scratch.cap_gradients, weights, panel, count, job.scoring.softcap
-        )
-    mask_panel(weights, job, scratch, panel, (first, count), effect)
-    if may_skip_keys(job.scoring):
-        shape, steps = (count, panel.rows), (weights.pitch, 1)
-        key_rows = only_seen(scratch, key_rows, weights.data, shape, steps)
+    queries = panel_at(scratch.queries, panel.scratch_row, tiling.key_pitch)
+    product(weights, keys, queries, (count, job.q.width, panel.rows), False)
+    pitch = panel_width(scratch.cap_gradients) if job.scoring.softcap else 0
+    cap_gradients = Matrix(scratch.cap_gradients, pitch)
+    if to_logits(weights, job, scratch, region, mask, cap_gradients):
+        key_rows = only_seen(scratch, key_rows, weights, region)
 
     douts = panel_at(scratch.douts, panel.scratch_row, tiling.value_pitch)
     product(dscores, values, douts, (count, job.v.width, panel.rows), False)
-    _through_softmax(weights, dscores, job, scratch, panel, count)
+    _through_softmax(weights, dscores, cap_gradients, scratch, panel, count)
     dqueries = panel_at(scratch.dqueries, panel.scratch_row, tiling.key_pitch)
     by_channel = Columns(weights.data, key_rows)
     product(dqueries, by_channel, dscores, (job.k.width, count, panel.rows), True)
     return True
 
 
-@inline
-def _note_cap_gradients(
-    cap_gradients: Pointer, scores: Matrix, panel: Block, count: int, softcap: float
-) -> None:
-    """Keep the cap's derivative, ``1 - tanh**2``, before masking changes scores."""
-    for key in range(count):
-        for lane in range(0, panel.rows, lanes(cap_gradients)):
-            tanh = load(cut(scores, key, lane).data) * (1.0 / softcap)
-            store(
-                cap_gradients + (key * panel_width(cap_gradients) + lane),
-                fma(-tanh, tanh, 1.0),
-            )
-
-
 @routine
 def _through_softmax(
     logits: Matrix,
     dweights: Matrix,
-    job: BackwardJob,
+    cap_gradients: Matrix,
     scratch: BackwardScratch,
     panel: Block,
     count: int,
 ) -> None:
     """Turn logits into weights, and the weights' gradients into the scores'."""
-    capped, cap_gradients = bool(job.scoring.softcap), scratch.cap_gradients
-    for lane in range(0, panel.rows, lanes(cap_gradients)):
+    for lane in range(0, panel.rows, lanes(logits.data)):
         scratch_row = panel.scratch_row + lane
         lse, delta = load(scratch.lse + scratch_row), load(scratch.delta + scratch_row)
         seeing = load(scratch.seeing + scratch_row)
@@ -258,10 +237,8 @@ def _through_softmax(
             # Rounding of a huge lse must not lift a weight above 1.
             weights = exp(minimum(0.0, load(logit_at) - lse))
             gradient = weights * (load(gradient_at) - delta)
-            if capped:
-                gradient *= load(
-                    cap_gradients + (key * panel_width(cap_gradients) + lane)
-                )
+            if cap_gradients.pitch:
+                gradient *= load(cut(cap_gradients, key, lane).data)
             store(logit_at, select(hidden, 0.0, weights))
             store(gradient_at, select(hidden, 0.0, gradient))
             seeing = select(hidden, seeing, 1.0)

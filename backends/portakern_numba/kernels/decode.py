@@ -12,12 +12,11 @@ from portakern_numba.kernels.blocks import Block, later_head, read_block
 from portakern_numba.kernels.key_range import share_of
 from portakern_numba.kernels.rows import locate, stage_rows
 from portakern_numba.kernels.scores import (
-    add_bias,
-    cap_scores,
-    hide_outside,
-    may_skip_keys,
+    ALL_HIDDEN,
+    Region,
     only_seen,
     read_mask,
+    to_logits,
 )
 from portakern_numba.kernels.softmax import (
     begin_rows,
@@ -37,13 +36,10 @@ from portakern_numba.simd import (
     cancelled,
     inline,
     lane_max,
-    lane_numbers,
     lane_sum,
     lanes,
-    load,
     routine,
     splat,
-    store,
     stored_pointer,
 )
 from portakern_numba.simd.matrices import Matrix, Rows
@@ -69,7 +65,7 @@ def attend(job: AttentionJob, scratch: AttentionScratch, task_number: int) -> No
         for head in range(tiling.heads):
             block = later_head(task.block, head, head * rows)
             upcoming = _share_of_tile(job.v, job, scratch, task.block, keys, head)
-            _score(job, scratch, block, keys, upcoming)
+            _multiply(job, scratch, block, keys, upcoming)
         for head in range(tiling.heads):
             block = later_head(task.block, head, head * rows)
             upcoming = _share_of_tile(job.k, job, scratch, task.block, next_keys, head)
@@ -109,7 +105,7 @@ def _share_of_tile(
 
 
 @routine
-def _score(
+def _multiply(
     job: AttentionJob,
     scratch: AttentionScratch,
     block: Block,
@@ -144,49 +140,21 @@ def _gather(
     """Weigh a tile's values by the scores, and add them to the result."""
     tiling, addresses, value_dim = job.tiling, scratch.rows, job.v.width
     count = list_tile(addresses, job.v, job, scratch, block, keys)
+    # All of a task's heads share the key ranges of its first.
+    region = Region(later_head(block, 0, 0), keys[0], count, True, False)
+    mask = read_mask(job, scratch, region)
+    if mask.effect == ALL_HIDDEN:
+        return
     if not job.in_place:
         stage_rows(Matrix(scratch.values, tiling.value_pitch), job.v, addresses, count)
     scores = _rows_of(block, scratch.scores, tiling.tile_pitch)
     result = _rows_of(block, scratch.result, tiling.value_pitch)
-    _mask(scores, job, scratch, block, keys[0], count)
-    if may_skip_keys(job.scoring):
-        extent, steps = (count, block.rows), (1, scores.pitch)
-        addresses = only_seen(scratch, addresses, scores.data, extent, steps)
+    if to_logits(scores, job, scratch, region, mask, Matrix(scores.data, 0)):
+        addresses = only_seen(scratch, addresses, scores, region)
     _weigh(scores, result, scratch, block, count, value_dim)
     values = Rows(stored_pointer(scratch), addresses)
     shape = block.rows, count, value_dim
     prefetching_product(result, scores, values, shape, True, upcoming)
-
-
-@inline
-def _mask(
-    scores: Matrix,
-    job: AttentionJob,
-    scratch: AttentionScratch,
-    block: Block,
-    first: int,
-    count: int,
-) -> None:
-    """Turn products into logits, with minus infinity in the rows' padding."""
-    mask: Tensor = job.scoring.mask
-    bias, width = Matrix(scratch.bias, scores.pitch), lanes(scores.data)
-    if job.scoring.softcap:
-        cap_scores(scores, block.rows, count, job.scoring.softcap)
-    if mask.address:
-        read_mask(bias, job, scratch, block, first, count)
-    for row in range(block.rows):
-        start = scratch.starts[row] - first
-        stop = min(scratch.stops[row] - first, count)
-        if not mask.address and start <= 0 and stop == count + -count % width:
-            continue
-        for key in range(0, count, width):
-            if mask.address or key < start or key + width > stop:
-                at = cut(scores, row, key).data
-                logits = load(at)
-                if mask.address:
-                    added = load(cut(bias, row, key).data)
-                    logits = add_bias(logits, added, job.tiling.mask_floor)
-                store(at, hide_outside(logits, lane_numbers(at) + key, start, stop))
 
 
 @inline

@@ -31,6 +31,13 @@ def find_ranges(scratch: Any, keys: KeyRange, block: Block) -> None:
             query, member = query + 1, 0
 
 
+@inline
+def may_leave_gaps(keys: KeyRange) -> bool:
+    """Say whether a key between two that a block sees can be outside every range."""
+    arrays: Any = keys.starts, keys.stops
+    return bool(arrays[0].strides[1] | arrays[1].strides[1])
+
+
 @routine
 def seen_by_any(scratch: Any, block: Block, first: int, last: int) -> tuple[int, int]:
     """Narrow ``[first, last)`` to a run that holds all that the block's rows see."""

@@ -1,19 +1,16 @@
-"""Turn products into logits: cap them, add the mask, and hide keys."""
+"""Turn products into logits: cap them, add the mask, and hide keys.
+
+`_score` is that rule for every attention kernel. The loop around it, in `to_logits`,
+serves both ways of laying scores across the lanes.
+"""
 
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
-from portakern._contract import Scoring
 from portakern_numba.kernels.blocks import Block, list_rows, part_of
-from portakern_numba.kernels.key_range import seen_by_all
+from portakern_numba.kernels.key_range import may_leave_gaps, seen_by_all
 from portakern_numba.kernels.rows import read_rows
-from portakern_numba.kernels.tile import (
-    cut,
-    panel_at,
-    panel_width,
-    prefetching_product,
-    transpose,
-)
+from portakern_numba.kernels.tile import cut, panel_width, transpose
 from portakern_numba.simd import (
     Pointer,
     Tensor,
@@ -21,6 +18,7 @@ from portakern_numba.simd import (
     address_of,
     any_lane,
     doubled,
+    fma,
     inline,
     lane_numbers,
     lanes,
@@ -31,58 +29,143 @@ from portakern_numba.simd import (
     store,
     tanh,
 )
-from portakern_numba.simd.matrices import Matrix, Rows
-from portakern_numba.simd.prefetching import Upcoming
+from portakern_numba.simd.matrices import Matrix
 
-# What a mask does to a panel. Most panels of a padding mask have no bias.
+# What a mask does to a region. Most regions of a padding mask have no bias.
 NO_BIAS, BIASED, ALL_HIDDEN = range(3)
 
 
-@inline
-def add_bias(scores: Vector, bias: Vector, floor: float) -> Vector:
-    # Adding minus infinity would not hide a NaN.
-    return select(bias <= floor, -inf, scores + bias)
+class Region(NamedTuple):
+    """A block of rows against a run of keys: the coordinates of a matrix of scores."""
+
+    block: Block
+    first: int
+    keys: int
+    keys_in_lanes: bool  # The matrix is rows by keys. Else it is keys by rows.
+    in_range: bool  # Every row's range is known to hold all of these keys.
+
+
+class RegionMask(NamedTuple):
+    effect: int
+    bias: Matrix  # laid out as the scores are, if the effect is `BIASED`
+    floor: float  # the bias that hides a key
 
 
 @inline
-def hide_outside(scores: Vector, key: Vector, start: Vector, stop: Vector) -> Vector:
-    return select((key < start) | (key >= stop), -inf, scores)
+def _score(
+    scores: Vector,
+    job: Any,
+    region: Region,
+    row: int,
+    key: int,
+    mask: RegionMask,
+    ranges: Matrix,
+) -> tuple[Vector, Vector]:
+    """Return the logits of a vector of products, and their derivative.
+
+    The first lane is the block's `row` against key ``region.first + key``. The others
+    follow along the keys or along the rows, as the region says.
+    """
+    softcap, derivative = job.scoring.softcap, splat(scores, 1.0)
+    if softcap:
+        ratio = tanh(scores * (1.0 / softcap))
+        scores, derivative = ratio * softcap, fma(-ratio, ratio, 1.0)
+    if mask.effect == BIASED:
+        bias = load(_element(mask.bias, region.keys_in_lanes, row, key))
+        # Adding minus infinity would not hide a NaN.
+        scores = select(bias <= mask.floor, -inf, scores + bias)
+    if not region.in_range:
+        starts, stops = ranges.data + row, ranges.data + (ranges.pitch + row)
+        if region.keys_in_lanes:
+            keys = lane_numbers(scores) + key
+            hidden = (keys < starts[0]) | (keys >= stops[0])
+        else:
+            hidden = (key < load(starts)) | (key >= load(stops))
+        scores = select(hidden, -inf, scores)
+    return scores, derivative
+
+
+@inline
+def _changes_visible_scores(job: Any, mask: RegionMask) -> bool:
+    """If not, `_score` is skipped for the keys that every row sees."""
+    return bool(job.scoring.softcap) or mask.effect == BIASED
+
+
+@inline
+def _element(matrix: Matrix, keys_in_lanes: bool, row: int, key: int) -> Pointer:
+    """Point at two registers of a region's matrix, which halves the tests in a loop."""
+    data, pitch = doubled(matrix.data), matrix.pitch
+    return data + (row * pitch + key if keys_in_lanes else key * pitch + row)
 
 
 @routine
-def cap_scores(scores: Matrix, rows: int, columns: int, softcap: float) -> None:
-    inverse = splat(scores.data, 1.0 / softcap)
-    for row in range(rows):
-        for column in range(0, columns, lanes(scores.data)):
-            at = cut(scores, row, column).data
-            store(at, tanh(load(at) * inverse) * softcap)
-
-
-@inline
-def read_mask(
-    target: Matrix, job: Any, scratch: Any, block: Block, first: int, count: int
-) -> None:
-    list_rows(scratch.addresses, job.scoring.mask, block, first)
-    read_rows(target, job.scoring.mask, scratch.addresses, block.rows, count)
-
-
-@inline
-def multiply_panel(
+def to_logits(
     scores: Matrix,
-    keys: Rows,
     job: Any,
     scratch: Any,
-    panel: Block,
-    count: int,
-    upcoming: Upcoming,
-) -> None:
-    """Compute capped ``keys @ queries``: a key to each row, a query to each lane."""
-    queries = panel_at(scratch.queries, panel.scratch_row, job.tiling.key_pitch)
-    prefetching_product(
-        scores, keys, queries, (count, job.q.width, panel.rows), False, upcoming
-    )
-    if job.scoring.softcap:
-        cap_scores(scores, count, panel.rows, job.scoring.softcap)
+    region: Region,
+    mask: RegionMask,
+    derivatives: Matrix,
+) -> bool:
+    """Score a region in place. Say whether it may have keys that no row sees.
+
+    The logits' derivatives are kept if `derivatives` has a pitch. With keys in the
+    lanes, each row is padded with minus infinity to whole pairs of vectors.
+    """
+    block, first, count, keys_in_lanes, in_range = region
+    width = lanes(doubled(scores.data))
+    row_step, key_step = (1, width) if keys_in_lanes else (width, 1)
+    low, high = first, first + count
+    if not in_range:
+        low, high = seen_by_all(scratch, block, low, high)
+    has_gaps = high - low < count and may_leave_gaps(job.scoring.keys)
+    # The whole steps of keys that every row sees.
+    low, high = (low - first + key_step - 1) & -key_step, (high - first) & -key_step
+    region = Region(block, first, count, keys_in_lanes, high - low == count)
+    if low > high or _changes_visible_scores(job, mask):
+        low = high = 0
+
+    # Counted from the first key, the ends that matter are exact as floats.
+    ranges = Matrix(doubled(scratch.staging), block.rows)
+    for row in range(0 if region.in_range else block.rows):
+        start = scratch.starts[block.scratch_row + row] - first
+        stop = scratch.stops[block.scratch_row + row] - first
+        ranges.data[row], ranges.data[ranges.pitch + row] = start, min(stop, count)
+
+    for row in range(0, block.rows, row_step):
+        key = 0 if low else high
+        while key < count:
+            at = _element(scores, keys_in_lanes, row, key)
+            logits, derivative = _score(load(at), job, region, row, key, mask, ranges)
+            store(at, logits)
+            if derivatives.pitch:
+                store(_element(derivatives, keys_in_lanes, row, key), derivative)
+            key += key_step
+            if key == low:
+                key = high
+    return has_gaps or mask.effect == BIASED
+
+
+@routine
+def read_mask(job: Any, scratch: Any, region: Region) -> RegionMask:
+    """Find what the mask does to a region. Rows that it repeats are read once."""
+    mask: Tensor = job.scoring.mask
+    block, first, count, keys_in_lanes, _ = region
+    floor, pitch = job.tiling.mask_floor, job.tiling.tile_pitch
+    bias = Matrix(scratch.bias, panel_width(scratch.bias))
+    if not (mask.address and count):
+        return RegionMask(NO_BIAS if count else ALL_HIDDEN, bias, floor)
+    if not (mask.strides[2] or (mask.strides[1] and block.group > 1)):
+        block, pitch = part_of(block, 0, 1), 0
+    rows = Matrix(scratch.bias if keys_in_lanes else scratch.staging, pitch)
+    list_rows(scratch.addresses, mask, block, first)
+    read_rows(rows, mask, scratch.addresses, block.rows, count)
+    effect = _effect_of(rows, block.rows, count, floor)
+    if keys_in_lanes:
+        bias = rows
+    elif effect == BIASED:
+        transpose(bias, rows, region.block.rows, count)
+    return RegionMask(effect, bias, floor)
 
 
 @inline
@@ -100,83 +183,18 @@ def _effect_of(mask: Matrix, rows: int, count: int, floor: float) -> int:
 
 
 @routine
-def prepare_bias(job: Any, scratch: Any, panel: Block, first: int, count: int) -> int:
-    """Say what the mask does to a panel, and put any bias in ``scratch.bias``."""
-    mask: Tensor = job.scoring.mask
-    if not mask.address:
-        return NO_BIAS
-    rows = Matrix(scratch.staging, job.tiling.tile_pitch)
-    varies = mask.strides[2] or (mask.strides[1] and panel.group > 1)
-    distinct = panel if varies else part_of(panel, 0, 1)
-    read_mask(rows, job, scratch, distinct, first, count)
-    effect: int = _effect_of(rows, distinct.rows, count, job.tiling.mask_floor)
-    if effect == BIASED:
-        bias = Matrix(scratch.bias, panel_width(scratch.bias))
-        transpose(bias, rows if varies else Matrix(rows.data, 0), panel.rows, count)
-    return effect
-
-
-@routine
-def mask_panel(
-    scores: Matrix,
-    job: Any,
-    scratch: Any,
-    panel: Block,
-    keys: tuple[int, int],
-    effect: int,
-) -> None:
-    """Apply the prepared bias, and the key ranges if they end within these keys."""
-    width, (first, count) = lanes(scores.data), keys
-    if effect == BIASED:
-        bias, floor = (
-            Matrix(scratch.bias, panel_width(scratch.bias)),
-            job.tiling.mask_floor,
-        )
-        for lane in range(0, panel.rows, lanes(doubled(scores.data))):
-            for key in range(count):
-                at = doubled(cut(scores, key, lane).data)
-                added = load(doubled(cut(bias, key, lane).data))
-                store(at, add_bias(load(at), added, floor))
-    low, high = seen_by_all(scratch, panel, first, first + count)
-    if high - low == count:
-        return
-    # Counted from the first key, the ends that matter are exact as floats.
-    starts, stops = scratch.staging, scratch.staging + panel_width(scores.data)
-    for lane in range(panel.rows):
-        starts[lane] = scratch.starts[panel.scratch_row + lane] - first
-        stops[lane] = scratch.stops[panel.scratch_row + lane] - first
-    for lane in range(0, panel.rows, width):
-        start, stop = load(starts + lane), load(stops + lane)
-        for edge in ((0, low - first), (high - first, count)):
-            for key in range(edge[0], edge[1]):
-                at = cut(scores, key, lane).data
-                store(at, hide_outside(load(at), splat(at, key), start, stop))
-
-
-@inline
-def may_skip_keys(scoring: Scoring) -> bool:
-    """Say whether a key between two that are seen can be hidden from every row."""
-    arrays: Any = scoring.mask, scoring.keys.starts, scoring.keys.stops
-    return bool(arrays[0].address | arrays[1].address | arrays[2].address)
-
-
-@routine
 def only_seen(
-    scratch: Any,
-    addresses: Pointer,
-    scores: Pointer,
-    shape: tuple[int, int],
-    steps: tuple[int, int],
+    scratch: Any, addresses: Pointer, logits: Matrix, region: Region
 ) -> Pointer:
     """List keys again, with ``scratch.zeros`` in place of those that no row sees.
 
-    Their weights of zero would not cancel a NaN. `shape` and `steps` describe the
-    scores' keys and rows, in that order.
+    Their weights of zero would not cancel a NaN.
     """
-    for key in range(shape[0]):
+    rows, keys_in_lanes = region.block.rows, region.keys_in_lanes
+    listed, zeros = scratch.addresses, address_of(scratch.zeros)
+    for key in range(region.keys):
         row = 0
-        while row < shape[1] and scores[key * steps[0] + row * steps[1]] == -inf:
+        while row < rows and _element(logits, keys_in_lanes, row, key)[0] == -inf:
             row += 1
-        seen = row < shape[1]
-        scratch.addresses[key] = addresses[key] if seen else address_of(scratch.zeros)
-    return scratch.addresses
+        listed[key] = addresses[key] if row < rows else zeros
+    return listed

@@ -76,9 +76,8 @@ def plan_attention(
         # Room for two tiles: the one in use, and the one being prefetched.
         fitting = precision.fitting(2 * width, KEY_STEP, _MOST_DECODE_KEYS)
         keys_in_tile = max(tiling.keys, fitting)
-        tiling = tiling._replace(
-            keys=keys_in_tile, tile_pitch=precision.pitch(keys_in_tile)
-        )
+        pitch = precision.pitch(round_up(keys_in_tile, 2 * precision.lanes))
+        tiling = tiling._replace(keys=keys_in_tile, tile_pitch=pitch)
     if decodes and head_stride:
         heads = _divisor(kv_heads, _PAGE // head_stride)
         fitting = round_up(ceil_div(_DECODE_TILE_BYTES, heads * head_stride), 16)
