@@ -5,18 +5,17 @@ bfloat16, and do not check a tensor against its storage.
 """
 
 import ctypes
-from ctypes import c_char_p, c_int, c_uint32, c_void_p, py_object
-from typing import Any
+from ctypes import c_char_p, c_uint32, c_void_p, py_object
 
 import numpy as np
 from numpy._core._multiarray_umath import _ARRAY_API
 
 from portakern._contract import DeclinedError, Exchange
 from portakern_numba.jobs import ExchangeLinks
+from portakern_numba.runtime.builtin import builtin
 from portakern_numba.runtime.loading import load_exchange
 
 _DLPACK_MAJOR = 1
-_METH_FASTCALL = 0x80
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # in the table of NumPy 2's C API
 _DTYPES_BY_KIND = {  # DLDataTypeCode
     0: ("int8", "int16", "int32", "int64"),
@@ -29,9 +28,6 @@ _DTYPES_BY_KIND = {  # DLDataTypeCode
 _open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-_new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, py_object)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
 
 
 class _ExchangeApi(ctypes.Structure):
@@ -43,15 +39,6 @@ class _ExchangeApi(ctypes.Structure):
         ("managed_tensor_from_py_object_no_sync", c_void_p),
         ("managed_tensor_to_py_object_no_sync", c_void_p),
         ("dltensor_from_py_object_no_sync", c_void_p),  # It may be null.
-    )
-
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", c_char_p),
-        ("code", c_void_p),
-        ("flags", c_int),
-        ("doc", c_char_p),
     )
 
 
@@ -77,16 +64,9 @@ def prepare_exchange(exchange_api: object) -> Exchange:
         dtypes=dtypes,
         codes={dtype: code for code, dtype in dtypes.items()},
     )
-    return Exchange(_builtin(b"view", view, links), _builtin(b"adopt", adopt, links))
+    return Exchange(builtin("view", view, links), builtin("adopt", adopt, links))
 
 
 def _code(kind: int, bits: int) -> int:
     """Return a DLDataType's four bytes as one number. Tensors have one lane."""
     return kind | (bits << 8) | (1 << 16)
-
-
-def _builtin(name: bytes, code: int, links: ExchangeLinks) -> Any:
-    """Make a function of Python's own: ctypes would cost more than the work does."""
-    method = _MethodDef(name, code, _METH_FASTCALL)
-    # A built-in points at its definition, and holds only its self.
-    return _new_builtin(ctypes.addressof(method), (*links, method), __name__)

@@ -1,13 +1,13 @@
-"""Give a kernel its C functions. A *request* is ``(job, scratch, tasks, None)``.
+"""Give a kernel its entry points.
 
-``unpack(block, request)`` runs under the GIL. It copies the Python records into a
-block of words, and returns the bytes of scratch that a thread needs. Doing that in
-Python would take longer than a small call's arithmetic.
+``unpack(job, scratch, tasks, block)`` copies the Python records into the zeroed words
+at the address `block`, and returns the bytes of scratch that a thread needs. Doing that
+in Python would take longer than a small call's arithmetic.
 
-``run_task(block, scratch_memory, task)`` is called by `kernels.sharing`.
+``run_task(block, scratch_memory, task)`` is a C function for `kernels.sharing`.
 
-``run_alone(request)`` does both, for a launch too short to share or to release the
-GIL for. It returns zero if memory runs out.
+``run_alone(job, scratch, tasks)`` does both, for a launch too short to share or to
+release the GIL for. It and ``unpack`` are built-in functions, whose one link is None.
 """
 
 import importlib
@@ -48,9 +48,12 @@ from portakern_numba.simd.foreign import (
     ARRAY_STRIDES,
     DTYPE_CHAR,
     DTYPE_ITEMSIZE,
+    TUPLE_ITEMS,
 )
 from portakern_numba.simd.vector import FLOATS
 from portakern_numba.target import TARGET, Target
+
+_OBJECTS = ADDRESS.as_pointer()
 
 
 def build_module(name: str, acc_dtype: str, stored: str, target: Target) -> Any:
@@ -69,7 +72,9 @@ def build_module(name: str, acc_dtype: str, stored: str, target: Target) -> Any:
         lowered = lower_function(kernel, (job, scratch, types.int64), "noinline")
         entry = ir.Module(name)
         run_task = _emit_run_task(entry, job, scratch, lowered)
-        _emit_run_alone(entry, _emit_unpack(entry, job, scratch, run_task), run_task)
+        fill_block = _emit_fill_block(entry, job, scratch, run_task)
+        _emit_unpack(entry, fill_block)
+        _emit_run_alone(entry, fill_block, run_task)
         return link_and_optimise(entry, [lowered.library], target)
 
 
@@ -97,19 +102,25 @@ def _word(builder: Any, words: Any, index: int) -> Any:
 
 
 def _item(builder: Any, record: Any, index: int) -> Any:
-    return call_llvm(builder, "PyTuple_GetItem", ADDRESS, record, WORD(index))
+    items = builder.bitcast(builder.gep(record, [WORD(TUPLE_ITEMS)]), _OBJECTS)
+    return builder.load(_word(builder, items, index))
 
 
 def _integer(builder: Any, value: Any) -> Any:
     return call_llvm(builder, "PyLong_AsLongLong", WORD, value)
 
 
-def _emit_unpack(
+def _emit_fill_block(
     module: Any, job: FieldsType, scratch: FieldsType, run_task: Any
 ) -> Any:
-    builder, (block, request) = _begin(module, "unpack", WORDS, ADDRESS)
+    builder, (block, links, arguments) = _begin(
+        module, "fill_block", WORDS, ADDRESS, _OBJECTS
+    )
     builder.function.attributes.add("noinline")
-    record, lengths, tasks, none = (_item(builder, request, i) for i in range(4))
+    record, lengths, tasks = (
+        builder.load(_word(builder, arguments, index)) for index in range(3)
+    )
+    none = _item(builder, links, 0)
     builder.store(_integer(builder, tasks), _word(builder, block, jobs.TASKS))
     _unpack_value(builder, job, record, _word(builder, block, jobs.CONTROL_WORDS), none)
 
@@ -198,21 +209,40 @@ def _emit_run_task(
     return builder.function
 
 
-def _emit_run_alone(module: Any, unpack: Any, run_task: Any) -> None:
-    builder, (request,) = _begin(module, "run_alone", ADDRESS)
+def _filled(builder: Any, fill_block: Any, block: Any) -> Any:
+    """Fill a block from a built-in's arguments, and raise if one was no number."""
+    links, arguments, _ = builder.function.args
+    size = builder.call(fill_block, [block, links, arguments])
+    error = call_llvm(builder, "PyErr_Occurred", ADDRESS)
+    with builder.if_then(cgutils.is_not_null(builder, error)):
+        builder.ret(WORD(0))
+    return size
+
+
+def _emit_unpack(module: Any, fill_block: Any) -> None:
+    builder, (_, arguments, _) = _begin(module, "unpack", ADDRESS, _OBJECTS, WORD)
+    address = _integer(builder, builder.load(_word(builder, arguments, 3)))
+    size = _filled(builder, fill_block, builder.inttoptr(address, WORDS))
+    builder.ret(call_llvm(builder, "PyLong_FromLongLong", WORD, size))
+
+
+def _emit_run_alone(module: Any, fill_block: Any, run_task: Any) -> None:
+    builder, (links, _, _) = _begin(module, "run_alone", ADDRESS, _OBJECTS, WORD)
     block = builder.alloca(WORD, jobs.BLOCK_WORDS)
     cgutils.memset(builder, block, WORD(8 * jobs.BLOCK_WORDS), 0)
-    size = builder.add(builder.call(unpack, [block, request]), WORD(jobs.CACHE_LINE))
+    size = builder.add(_filled(builder, fill_block, block), WORD(jobs.CACHE_LINE))
     memory = call_llvm(builder, "malloc", ADDRESS, size)
     with builder.if_then(cgutils.is_null(builder, memory)):
-        builder.ret(WORD(0))
+        builder.ret(call_llvm(builder, "PyErr_NoMemory", WORD))
     aligned = _round_up(builder, builder.ptrtoint(memory, WORD), jobs.CACHE_LINE)
     with cgutils.for_range(
         builder, builder.load(_word(builder, block, jobs.TASKS))
     ) as loop:
         builder.call(run_task, [block, aligned, loop.index])
     call_llvm(builder, "free", ir.VoidType(), memory)
-    builder.ret(WORD(1))
+    none = _item(builder, links, 0)
+    call_llvm(builder, "Py_IncRef", ir.VoidType(), none)
+    builder.ret(builder.ptrtoint(none, WORD))
 
 
 def _round_up(builder: Any, value: Any, step: int) -> Any:

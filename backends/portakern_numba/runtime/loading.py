@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from portakern._contract import DeclinedError
+from portakern_numba.runtime.builtin import builtin
 from portakern_numba.runtime.cache import cached
 from portakern_numba.target import TARGET
 
 _PYTHON_API = (
     "PyDict_GetItem",
     "PyErr_NoMemory",
+    "PyErr_Occurred",
     "PyFloat_AsDouble",
     "PyGILState_Ensure",
     "PyGILState_Release",
@@ -34,8 +36,6 @@ _PYTHON_API = (
     "Py_IsInitialized",
 )
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
-_Unpack = ctypes.PYFUNCTYPE(_WORD, _ADDRESS, ctypes.py_object)
-_RunAlone = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object)
 _Lead = ctypes.CFUNCTYPE(_WORD, _ADDRESS, _ADDRESS, _ADDRESS, _WORD)
 _Watch = ctypes.CFUNCTYPE(_WORD, _ADDRESS, _ADDRESS, _WORD)
 
@@ -47,7 +47,7 @@ class Kernel(NamedTuple):
     """The functions that `runtime.entry` gives a kernel."""
 
     unpack: Callable[..., int]
-    run_alone: Callable[..., int]
+    run_alone: Callable[..., None]
 
 
 class Sharing(NamedTuple):
@@ -67,7 +67,8 @@ def load_kernel(name: str, acc_dtype: str, stored: str | None = None) -> Kernel:
     """Return ``kernels.<name>``, which sums in `acc_dtype` and reads `stored`."""
     load_sharing()  # Now, so that nothing is left to fail between two launches.
     unpack, run_alone = _load(Kernel._fields, name, acc_dtype, stored or acc_dtype)
-    return Kernel(_Unpack(unpack), _RunAlone(run_alone))
+    links = (None,)
+    return Kernel(builtin(name, unpack, links), builtin(name, run_alone, links))
 
 
 @cache

@@ -70,11 +70,10 @@ def launch(
 ) -> None:
     """Run all of a job's tasks. `work` estimates their total cost, from above."""
     if work < 2 * _WORK_TO_SHARE:
-        if not kernel.run_alone((job, scratch, tasks, None)):
-            raise MemoryError("there is no room for a kernel's scratch memory")
+        kernel.run_alone(job, scratch, tasks)
         return
     block = _Block()
-    size = kernel.unpack(block, (job, scratch, tasks, None))
+    size = kernel.unpack(job, scratch, tasks, ctypes.addressof(block))
     helpers = min(get_num_threads(), tasks, int(work / _WORK_TO_SHARE)) - 1
     if helpers > _team.board[IDLE]:
         _wake(_worth_waking(helpers, work), size)

@@ -13,6 +13,7 @@ ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_DTYPE = (
     object.__basicsize__ + offset for offset in (0, 8, 16, 24, 40)
 )
 DTYPE_CHAR, DTYPE_ITEMSIZE = (object.__basicsize__ + offset for offset in (9, 24))
+TUPLE_ITEMS = tuple.__basicsize__
 
 
 def c_function(name: str) -> Callable[..., int]:

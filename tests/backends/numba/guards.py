@@ -57,7 +57,7 @@ class _FencedNumpy:
 
 def _unpacked(kernel, job, scratch, tasks):
     block = np.zeros(BLOCK_WORDS, np.int64)
-    return block, kernel.unpack(block.ctypes.data, (job, scratch, tasks, None))
+    return block, kernel.unpack(job, scratch, tasks, block.ctypes.data)
 
 
 def _launch_fenced(edge, kernel, job, scratch, tasks, _work):
