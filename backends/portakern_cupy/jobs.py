@@ -1,4 +1,4 @@
-"""The kernels' argument structs, field for field as in ``kernels``.
+"""The jobs: each kernel's one argument, field for field as in ``kernels``.
 
 Nothing checks these at launch. The tests compare every offset with NVRTC's.
 """
@@ -44,7 +44,7 @@ class Scoring(Structure):
     )
 
 
-class Forward(Structure):
+class ForwardJob(Structure):
     _fields_ = _fields(
         (Tensor, "q k v out lse sinks"),
         (Shape, "shape"),
@@ -52,17 +52,20 @@ class Forward(Structure):
     )
 
 
-class AttentionArguments(Structure):
-    _fields_ = _fields((Forward, "call"), (Scoring, "scoring"))
+class AttentionJob(Structure):
+    _fields_ = _fields((ForwardJob, "forward"), (Scoring, "scoring"))
 
 
-class SparseArguments(Structure):
+class SparseJob(Structure):
     _fields_ = _fields(
-        (Forward, "call"), (Tensor, "indices"), (c_double, "scale"), (c_int32, "slots")
+        (ForwardJob, "forward"),
+        (Tensor, "indices"),
+        (c_double, "scale"),
+        (c_int32, "slots"),
     )
 
 
-class MergeArguments(Structure):
+class MergeJob(Structure):
     _fields_ = _fields(
         (Tensor, "parts part_lse out lse sinks"),
         (c_int64, "warps"),
@@ -70,31 +73,31 @@ class MergeArguments(Structure):
     )
 
 
-class DeltaArguments(Structure):
+class DeltaJob(Structure):
     _fields_ = _fields(
-        (Tensor, "out dout lse dlse facts"),
+        (Tensor, "out dout lse dlse row_stats"),
         (KeyRange, "keys"),
         (c_int64, "rows"),
         (c_int32, "heads q_len value_dim"),
     )
 
 
-class SpanArguments(Structure):
+class SpanJob(Structure):
     _fields_ = _fields(
         (Tensor, "spans"), (KeyRange, "keys"), (c_int32, "q_len key_tiles tile_keys")
     )
 
 
-class BackwardArguments(Structure):
+class BackwardJob(Structure):
     _fields_ = _fields(
-        (Tensor, "q k v dout facts spans dq dk dv"),
+        (Tensor, "q k v dout row_stats spans dq dk dv"),
         (Scoring, "scoring"),
         (Shape, "shape"),
         (c_int32, "row_tiles slices splits"),
     )
 
 
-class SumArguments(Structure):
+class SumJob(Structure):
     _fields_ = _fields(
         (Tensor, "parts out"),
         (c_int64, "threads"),
@@ -108,7 +111,7 @@ class RopeOperand(Structure):
     )
 
 
-class RopeArguments(Structure):
+class RopeJob(Structure):
     _fields_ = _fields(
         (RopeOperand, "first second"),
         (Tensor, "cos sin positions"),
@@ -127,7 +130,7 @@ class IndexerChunk(Structure):
     )
 
 
-class ScoreArguments(Structure):
+class ScoreJob(Structure):
     _fields_ = _fields(
         (IndexerChunk, "chunk"),
         (Tensor, "q k weights"),
@@ -135,7 +138,7 @@ class ScoreArguments(Structure):
     )
 
 
-class TopKArguments(Structure):
+class TopKJob(Structure):
     _fields_ = _fields(
         (IndexerChunk, "chunk"), (Tensor, "indices best_scores"), (c_int32, "top_k")
     )

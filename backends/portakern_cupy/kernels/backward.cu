@@ -3,10 +3,10 @@
 #include "long_sum.cuh"
 #include "products.cuh"
 #include "queries.cuh"
-#include "query_facts.cuh"
+#include "row_stats.cuh"
 
-struct BackwardArguments {
-  Tensor q, k, v, dout, facts;
+struct BackwardJob {
+  Tensor q, k, v, dout, row_stats;
   Tensor spans;  // from find_query_spans, if there are range arrays
   Tensor dq, dk, dv;
   Scoring scoring;
@@ -32,15 +32,15 @@ struct Slice {
 // Turns logits into weights, and dout . v - delta into the gradient of the logits.
 // Returns a bit for each of the lane's rows that has a visible logit.
 template <class Logits, class S, class LseAt>
-DEVICE unsigned differentiate(Logits& logits, Logits& slopes, S unit, bool edge,
-                              LseAt lse_at) {
+DEVICE unsigned differentiate(Logits& logits, Logits& dlogits, S pending_scale,
+                              bool edge, LseAt lse_at) {
   const auto weight = [&](int r, int c, S x) {
-    return natural_exp(rounded_product(x, unit) - lse_at(r, c));
+    return natural_exp(rounded_product(x, pending_scale) - lse_at(r, c));
   };
   if (!edge) {
     logits.for_each([&](int r, int c, S& x) {
       x = weight(r, c, x);
-      slopes.at[r][c] *= x;
+      dlogits.at[r][c] *= x;
     });
     return ~0u;
   }
@@ -49,7 +49,7 @@ DEVICE unsigned differentiate(Logits& logits, Logits& slopes, S unit, bool edge,
     const bool hidden = is_hidden(x);
     const S if_visible = weight(r, c, x);
     x = hidden ? 0 : if_visible;
-    slopes.at[r][c] = hidden ? 0 : slopes.at[r][c] * x;
+    dlogits.at[r][c] = hidden ? 0 : dlogits.at[r][c] * x;
     live[r] |= !hidden;
   });
   unsigned live_rows = 0;
@@ -58,7 +58,7 @@ DEVICE unsigned differentiate(Logits& logits, Logits& slopes, S unit, bool edge,
   return live_rows;
 }
 
-// A row that took part in nothing gets zeros, even if it has picked up another's NaN.
+// A row with no visible logit gets zeros, even if 0 * NaN has reached its sums.
 template <class Sums, class S>
 DEVICE void finish_gradient(Sums& sums, S scale, unsigned live_rows) {
   live_rows = or_lanes(live_rows, kQuad);
@@ -68,9 +68,9 @@ DEVICE void finish_gradient(Sums& sums, S scale, unsigned live_rows) {
 // Queries are resident and keys stream past, as in the forward pass.
 template <class Tiles, bool kModified>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
-    attention_dq(const __grid_constant__ BackwardArguments call) {
+    attention_dq(const __grid_constant__ BackwardJob job) {
   using T = typename Tiles::Element;
-  using S = Sum<T>;
+  using S = Acc<T>;
   using Keys = RangedKeys<Tiles, kModified>;
   using Logits = Fragment<S, Tiles::kWarpRows, Tiles::kStep>;
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
@@ -81,31 +81,31 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     Tile<T, kStep, Tiles::kValueWidth> v[2];
     Overflow<Tiles> overflow;
     typename Keys::Shared keys;
-    QueryFacts<S> facts[Tiles::kRows];
+    RowStats<S> row_stats[Tiles::kRows];
   };
   Shared& shared = Tiles::template shared<Shared>();
-  const Shape& shape = call.shape;
+  const Shape& shape = job.shape;
 
   unsigned index = blockIdx.x;
-  const Slice<Tiles, Tiles::kWidth> slice = {peel(index, call.slices)};
-  const int row_tile = call.row_tiles - 1 - peel(index, call.row_tiles);
+  const Slice<Tiles, Tiles::kWidth> slice = {peel(index, job.slices)};
+  const int row_tile = job.row_tiles - 1 - peel(index, job.row_tiles);
   const int kv_head = peel(index, shape.kv_heads), held = slice.first_of_tile();
   const QueryRows queries = {int(index),
                              kv_head,
                              shape.group,
                              {row_tile * Tiles::kRows, shape.q_len * shape.group}};
-  const Keys keys(call.scoring, queries, shared.keys);
+  const Keys keys(job.scoring, queries, shared.keys);
   const Span span = keys.span();
 
   const auto fetch = [&](int first, int stage) {
     if (first >= span.stop) return;
     const auto rows = keys.rows({first, span.stop});
-    load_tile<kThreads>(shared.k[stage], call.k, held, shape.head_dim, rows);
-    load_tile<kThreads>(shared.v[stage], call.v, held, shape.value_dim, rows);
+    load_tile<kThreads>(shared.k[stage], job.k, held, shape.head_dim, rows);
+    load_tile<kThreads>(shared.v[stage], job.v, held, shape.value_dim, rows);
   };
-  load_tile<kThreads>(shared.q, call.q, held, shape.head_dim, queries);
-  load_tile<kThreads>(shared.dout, call.dout, held, shape.value_dim, queries);
-  fetch_facts<Tiles::kRows>(shared.facts, call.facts, queries);
+  load_tile<kThreads>(shared.q, job.q, held, shape.head_dim, queries);
+  load_tile<kThreads>(shared.dout, job.dout, held, shape.value_dim, queries);
+  fetch_row_stats<Tiles::kRows>(shared.row_stats, job.row_stats, queries);
   fetch(span.start, 0);
   await_tiles();
 
@@ -113,31 +113,31 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   const LeftRows<decltype(shared.dout), Tiles::kWarpRows, Tiles::kHold> dout(
       shared.dout);
   Fragment<S, Tiles::kWarpRows, slice.kWidth> dq;
-  const Destination<QueryRows> to = {call.dq, slice.first(), shape.head_dim, queries};
+  const Destination<QueryRows> to = {job.dq, slice.first(), shape.head_dim, queries};
   LongSum<Tiles> long_sum;
   unsigned live_rows = 0;
   for (int first = span.start, stage = 0; first < span.stop;
        first += kStep, stage ^= 1) {
     fetch(first + kStep, stage ^ 1);
     const auto rows = keys.rows({first, span.stop});
-    Logits logits, slopes;
+    Logits logits, dlogits;
     add_row_products(logits, q, shared.k[stage]);
-    add_row_products(slopes, dout, shared.v[stage]);
-    shared.overflow.add(logits, call.q, queries, call.k, rows, held, shape.head_dim);
-    shared.overflow.add(slopes, call.dout, queries, call.v, rows, held,
-                        shape.value_dim);
-    slopes.for_each([&](int r, int, S& x) { x -= shared.facts[slopes.row(r)].delta; });
+    add_row_products(dlogits, dout, shared.v[stage]);
+    shared.overflow.add(logits, job.q, queries, job.k, rows, held, shape.head_dim);
+    shared.overflow.add(dlogits, job.dout, queries, job.v, rows, held, shape.value_dim);
+    dlogits.for_each(
+        [&](int r, int, S& x) { x -= shared.row_stats[dlogits.row(r)].delta; });
     keys.score(logits, first, shared.k[stage],
-               [&](int r, int c, S slope) { slopes.at[r][c] *= slope; });
+               [&](int r, int c, S derivative) { dlogits.at[r][c] *= derivative; });
     live_rows |=
-        differentiate(logits, slopes, keys.unit(), keys.is_edge(first),
-                      [&](int r, int) { return shared.facts[logits.row(r)].lse; });
-    add_weighted_rows(dq, slopes, shared.k[stage], slice.first_in_tile());
-    if (long_sum.step()) long_sum.set_aside(dq, to);
+        differentiate(logits, dlogits, keys.pending_scale(), keys.is_edge(first),
+                      [&](int r, int) { return shared.row_stats[logits.row(r)].lse; });
+    add_weighted_rows(dq, dlogits, shared.k[stage], slice.first_in_tile());
+    if (long_sum.step()) long_sum.save(dq, to);
     await_tiles();
   }
-  if (long_sum.has_legs()) long_sum.take_back(dq, to);
-  finish_gradient(dq, S(call.scoring.scale), live_rows);
+  if (long_sum.has_segments()) long_sum.restore(dq, to);
+  finish_gradient(dq, S(job.scoring.scale), live_rows);
   store_fragment<Tiles>(dq, to);
 }
 
@@ -151,33 +151,33 @@ struct KeyGradientShared {
   Tile<T, Tiles::kStep, Tiles::kValueWidth> dout[2];
   Overflow<Tiles> overflow;
   GapFilter<Tiles> gaps;
-  QueryFacts<Sum<T>> facts[2][Tiles::kStep];
+  RowStats<Acc<T>> row_stats[2][Tiles::kStep];
 };
 
 // RangedKeys::score for logits whose rows are keys and whose columns are queries.
 // Returns whether any of them may be hidden.
 template <bool kModified, class Tiles, class Logits>
-DEVICE bool score_transposed(Logits& logits, Logits& slopes, const Scoring& scoring,
+DEVICE bool score_transposed(Logits& logits, Logits& dlogits, const Scoring& scoring,
                              const TokenRows& queries, int first_key,
                              KeyGradientShared<Tiles>& shared, int stage) {
   using S = typename Logits::Element;
-  const auto* facts = shared.facts[stage];
+  const auto* row_stats = shared.row_stats[stage];
   const Tensor& mask = scoring.mask;
   if constexpr (kModified) {
     scale_and_cap(logits, scoring,
-                  [&](int r, int c, S slope) { slopes.at[r][c] *= slope; });
+                  [&](int r, int c, S derivative) { dlogits.at[r][c] *= derivative; });
   }
   bool edge = kModified && mask.data;
 #pragma unroll
   for (int c = 0; c < Tiles::kStep; c += kWarpSize / 2) {
     // With a query for each lane, two lanes would meet in every bank.
-    const Span keys = facts[c + lane_id() / 2].keys;
+    const Span keys = row_stats[c + lane_id() / 2].keys;
     edge |= !keys.covers({first_key, first_key + Tiles::kRows});
   }
   if (!__any_sync(kAllLanes, edge)) return false;
 
   logits.for_each([&](int r, int c, S& x) {
-    if (!facts[logits.column(c)].keys.has(first_key + logits.row(r)))
+    if (!row_stats[logits.column(c)].keys.has(first_key + logits.row(r)))
       x = -infinity<S>();
   });
   if (kModified && mask.data) {
@@ -197,38 +197,38 @@ DEVICE bool score_transposed(Logits& logits, Logits& slopes, const Scoring& scor
 // Keys are resident, and the queries that see them stream past, one head after another.
 template <class Tiles, bool kModified>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
-    attention_dkdv(const __grid_constant__ BackwardArguments call) {
-  using S = Sum<typename Tiles::Element>;
+    attention_dkdv(const __grid_constant__ BackwardJob job) {
+  using S = Acc<typename Tiles::Element>;
   using Logits = Fragment<S, Tiles::kWarpRows, Tiles::kStep>;
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
-  static_assert(kStep <= kThreads, "a thread fetches one query's facts");
+  static_assert(kStep <= kThreads, "a thread fetches one query's row_stats");
   auto& shared = Tiles::template shared<KeyGradientShared<Tiles>>();
-  const Shape& shape = call.shape;
+  const Shape& shape = job.shape;
 
   unsigned index = blockIdx.x;
-  const Slice<Tiles, Tiles::kWidth> k_slice = {peel(index, call.slices)};
+  const Slice<Tiles, Tiles::kWidth> k_slice = {peel(index, job.slices)};
   const Slice<Tiles, Tiles::kValueWidth> v_slice = {k_slice.index};
-  const int tile = peel(index, call.row_tiles), split = peel(index, call.splits);
+  const int tile = peel(index, job.row_tiles), split = peel(index, job.splits);
   const int kv_head = peel(index, shape.kv_heads), batch = index;
   const int first_key = tile * Tiles::kRows, held = k_slice.first_of_tile();
   const TokenRows keys = {batch, kv_head, {first_key, shape.kv_len}};
   const Span span =
-      uniform(call.spans.data ? load<Span>(call.spans.row(batch, 0, tile))
-                              : call.scoring.keys.queries_seeing(
-                                    batch, {first_key, first_key + Tiles::kRows},
-                                    {0, shape.q_len}));
-  const int heads = shape.group / call.splits;
+      uniform(job.spans.data ? load<Span>(job.spans.row(batch, 0, tile))
+                             : job.scoring.keys.queries_seeing(
+                                   batch, {first_key, first_key + Tiles::kRows},
+                                   {0, shape.q_len}));
+  const int heads = shape.group / job.splits;
   TokenRows next = {batch, kv_head * shape.group + split * heads, span};
   const int head_stop = span.empty() ? next.head : next.head + heads;
 
   const auto fetch = [&](int stage) {
     if (next.head >= head_stop) return;
-    load_tile<kThreads>(shared.q[stage], call.q, held, shape.head_dim, next);
-    load_tile<kThreads>(shared.dout[stage], call.dout, held, shape.value_dim, next);
-    fetch_facts<kStep>(shared.facts[stage], call.facts, next);
+    load_tile<kThreads>(shared.q[stage], job.q, held, shape.head_dim, next);
+    load_tile<kThreads>(shared.dout[stage], job.dout, held, shape.value_dim, next);
+    fetch_row_stats<kStep>(shared.row_stats[stage], job.row_stats, next);
   };
-  load_tile<kThreads>(shared.k, call.k, held, shape.head_dim, keys);
-  load_tile<kThreads>(shared.v, call.v, held, shape.value_dim, keys);
+  load_tile<kThreads>(shared.k, job.k, held, shape.head_dim, keys);
+  load_tile<kThreads>(shared.v, job.v, held, shape.value_dim, keys);
   fetch(0);
   await_tiles();
 
@@ -238,9 +238,9 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   Fragment<S, Tiles::kWarpRows, v_slice.kWidth> dv;
   // Destinations found ahead of the loop would hold registers throughout it.
   const auto for_dk_and_dv = [&](auto body) {
-    const TokenRows rows = {batch * call.splits + split, kv_head, keys.tokens};
-    body(dk, Destination<TokenRows>{call.dk, k_slice.first(), shape.head_dim, rows});
-    body(dv, Destination<TokenRows>{call.dv, v_slice.first(), shape.value_dim, rows});
+    const TokenRows rows = {batch * job.splits + split, kv_head, keys.tokens};
+    body(dk, Destination<TokenRows>{job.dk, k_slice.first(), shape.head_dim, rows});
+    body(dv, Destination<TokenRows>{job.dv, v_slice.first(), shape.value_dim, rows});
   };
   LongSum<Tiles> long_sum;
   unsigned live_rows = 0;
@@ -249,30 +249,30 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     next.tokens.start += kStep;
     if (next.tokens.empty()) next = {batch, next.head + 1, span};
     fetch(stage ^ 1);
-    const auto* facts = shared.facts[stage];
-    Logits logits, slopes;
+    const auto* row_stats = shared.row_stats[stage];
+    Logits logits, dlogits;
     add_row_products(logits, k, shared.q[stage]);
-    add_row_products(slopes, v, shared.dout[stage]);
-    shared.overflow.add(logits, call.k, keys, call.q, queries, held, shape.head_dim);
-    shared.overflow.add(slopes, call.v, keys, call.dout, queries, held,
-                        shape.value_dim);
-    slopes.for_each([&](int, int c, S& x) { x -= facts[slopes.column(c)].delta; });
-    const bool edge = score_transposed<kModified>(logits, slopes, call.scoring, queries,
+    add_row_products(dlogits, v, shared.dout[stage]);
+    shared.overflow.add(logits, job.k, keys, job.q, queries, held, shape.head_dim);
+    shared.overflow.add(dlogits, job.v, keys, job.dout, queries, held, shape.value_dim);
+    dlogits.for_each(
+        [&](int, int c, S& x) { x -= row_stats[dlogits.column(c)].delta; });
+    const bool edge = score_transposed<kModified>(logits, dlogits, job.scoring, queries,
                                                   first_key, shared, stage);
     live_rows |=
-        differentiate(logits, slopes, kModified ? S(1) : S(call.scoring.scale), edge,
-                      [&](int, int c) { return facts[logits.column(c)].lse; });
+        differentiate(logits, dlogits, kModified ? S(1) : S(job.scoring.scale), edge,
+                      [&](int, int c) { return row_stats[logits.column(c)].lse; });
     add_weighted_rows(dv, logits, shared.dout[stage], v_slice.first_in_tile());
-    add_weighted_rows(dk, slopes, shared.q[stage], k_slice.first_in_tile());
+    add_weighted_rows(dk, dlogits, shared.q[stage], k_slice.first_in_tile());
     if (long_sum.step()) {
-      for_dk_and_dv([&](auto& sums, auto to) { long_sum.set_aside(sums, to); });
+      for_dk_and_dv([&](auto& sums, auto to) { long_sum.save(sums, to); });
     }
     await_tiles();
   }
-  if (long_sum.has_legs()) {
-    for_dk_and_dv([&](auto& sums, auto to) { long_sum.take_back(sums, to); });
+  if (long_sum.has_segments()) {
+    for_dk_and_dv([&](auto& sums, auto to) { long_sum.restore(sums, to); });
   }
-  finish_gradient(dk, S(call.scoring.scale), live_rows);
+  finish_gradient(dk, S(job.scoring.scale), live_rows);
   finish_gradient(dv, S(1), live_rows);
   for_dk_and_dv([](auto& sums, auto to) { store_fragment<Tiles>(sums, to); });
 }

@@ -8,7 +8,7 @@
 
 // With several splits, each writes a result over its own keys to batch row
 // `batch * splits + split` of out and lse, and merge.cu combines them.
-struct Forward {
+struct ForwardJob {
   Tensor q, k, v, out, lse, sinks;
   Shape shape;
   int row_tiles;
@@ -20,13 +20,13 @@ struct Forward {
 struct ForwardBlock {
   int slice, row_tile, split, kv_head, batch;
 
-  DEVICE explicit ForwardBlock(const Forward& call) {
+  DEVICE explicit ForwardBlock(const ForwardJob& job) {
     unsigned index = blockIdx.x;
-    slice = peel(index, call.slices);
+    slice = peel(index, job.slices);
     // The last queries see the most keys when causal. Long blocks should start first.
-    row_tile = call.row_tiles - 1 - peel(index, call.row_tiles);
-    split = peel(index, call.splits);
-    kv_head = peel(index, call.shape.kv_heads);
+    row_tile = job.row_tiles - 1 - peel(index, job.row_tiles);
+    split = peel(index, job.splits);
+    kv_head = peel(index, job.shape.kv_heads);
     batch = index;
   }
 };
@@ -47,59 +47,59 @@ DEVICE Span part_of(Span span, int part, int parts, int step) {
   if (span.empty()) return {0, 0};
   const int length = ceil_div(ceil_div(span.stop - span.start, step), parts) * step;
   const int start = span.start + part * length;
-  return span.cut({start, start + length});
+  return span.intersect({start, start + length});
 }
 
 template <class Tiles, class Softmax, class Sums>
-DEVICE void write_results(const Forward& call, const Destination<QueryRows>& to,
+DEVICE void write_results(const ForwardJob& job, const Destination<QueryRows>& to,
                           const Softmax& softmax, Sums& sums) {
   using S = typename Sums::Element;
   const QueryRows& queries = to.row_at;
 #pragma unroll
   for (int r = 0; r < Sums::kLaneRows; ++r) {
     const int row = sums.row(r);
-    const auto normalise = softmax.finish(r, sink_of<S>(call.sinks, queries.head(row)));
+    const auto normalise = softmax.finish(r, sink_of<S>(job.sinks, queries.head(row)));
 #pragma unroll
     for (int c = 0; c < Sums::kLaneColumns; ++c)
       sums.at[r][c] = normalise(sums.at[r][c]);
-    if (call.lse.data && queries.has(row) && to.first_column == 0 &&
+    if (job.lse.data && queries.has(row) && to.first_column == 0 &&
         lane_id() % kQuad == 0) {
-      store(queries(call.lse, row).address, normalise.lse);
+      store(queries(job.lse, row).address, normalise.lse);
     }
   }
   store_fragment<Tiles>(sums, to);
 }
 
-// `keys` says which keys there are (span), where they lie (rows) and what their
-// products with the queries are worth (score, unit).
+// `keys` gives the range to loop over (span) and the addresses of k and v (rows), and
+// turns q . k into logits (score, pending_scale).
 template <class Tiles, class Keys>
-DEVICE void attend(const Forward& call, const ForwardBlock& block,
+DEVICE void attend(const ForwardJob& job, const ForwardBlock& block,
                    const QueryRows& queries, const Keys& keys,
                    ForwardShared<Tiles, Keys>& shared) {
-  using S = Sum<typename Tiles::Element>;
+  using S = Acc<typename Tiles::Element>;
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
-  const Shape& shape = call.shape;
-  const Span span = part_of(keys.span(), block.split, call.splits, kStep);
+  const Shape& shape = job.shape;
+  const Span span = part_of(keys.span(), block.split, job.splits, kStep);
 
   const auto fetch = [&](int first, int stage) {
     if (first >= span.stop) return;
     const auto rows = keys.rows({first, span.stop});
-    load_tile<kThreads>(shared.k[stage], call.k, 0, shape.head_dim, rows);
-    load_tile<kThreads>(shared.v[stage], call.v, block.slice * Tiles::kValueWidth,
+    load_tile<kThreads>(shared.k[stage], job.k, 0, shape.head_dim, rows);
+    load_tile<kThreads>(shared.v[stage], job.v, block.slice * Tiles::kValueWidth,
                         shape.value_dim, rows);
   };
-  load_tile<kThreads>(shared.q, call.q, 0, shape.head_dim, queries);
+  load_tile<kThreads>(shared.q, job.q, 0, shape.head_dim, queries);
   fetch(span.start, 0);
   await_tiles();
 
   const LeftRows<decltype(shared.q), Tiles::kWarpRows, Tiles::kHold> q(shared.q);
   Fragment<S, Tiles::kWarpRows, Tiles::kValueWidth> sums;
-  OnlineSoftmax<S, Tiles::kWarpRows / 8> softmax(keys.unit());
-  // A function, or it would hold registers throughout the loop.
+  OnlineSoftmax<S, Tiles::kWarpRows / 8> softmax(keys.pending_scale());
+  // Computed on demand, because a variable would hold registers throughout the loop.
   const auto destination = [&]() -> Destination<QueryRows> {
     QueryRows rows = queries;
-    rows.batch = block.batch * call.splits + block.split;
-    return {call.out, block.slice * Tiles::kValueWidth, shape.value_dim, rows};
+    rows.batch = block.batch * job.splits + block.split;
+    return {job.out, block.slice * Tiles::kValueWidth, shape.value_dim, rows};
   };
   LongSum<Tiles> long_sum;
   for (int first = span.start, stage = 0; first < span.stop;
@@ -107,20 +107,20 @@ DEVICE void attend(const Forward& call, const ForwardBlock& block,
     fetch(first + kStep, stage ^ 1);
     Fragment<S, Tiles::kWarpRows, kStep> logits;
     add_row_products(logits, q, shared.k[stage]);
-    shared.overflow.add(logits, call.q, queries, call.k, keys.rows({first, span.stop}),
-                        0, shape.head_dim);
+    shared.overflow.add(logits, job.q, queries, job.k, keys.rows({first, span.stop}), 0,
+                        shape.head_dim);
     keys.score(logits, first, shared.v[stage], [](int, int, S) {});
     softmax.step(logits, sums);
     add_weighted_rows(sums, logits, shared.v[stage]);
     if (long_sum.step()) {
-      long_sum.set_aside(sums, destination(), softmax.fading());
-      softmax.set_aside();
+      long_sum.save(sums, destination(), softmax.rescale());
+      softmax.save();
     }
     await_tiles();
   }
-  if (long_sum.has_legs()) {
-    long_sum.take_back(sums, destination(), softmax.fading());
-    softmax.take_back();
+  if (long_sum.has_segments()) {
+    long_sum.restore(sums, destination(), softmax.rescale());
+    softmax.restore();
   }
-  write_results<Tiles>(call, destination(), softmax, sums);
+  write_results<Tiles>(job, destination(), softmax, sums);
 }

@@ -7,7 +7,7 @@
 #include "products.cuh"
 #include "queries.cuh"
 
-struct ScoreArguments {
+struct ScoreJob {
   IndexerChunk chunk;
   Tensor q, k, weights;
   int group, head_dim, key_stop, key_tiles;
@@ -17,8 +17,8 @@ struct ScoreArguments {
 // A block stages the weights of its whole run, which the host sizes to fit.
 constexpr int kRunColumns = 2048;
 
-// Each query's heads are padded to whole octets, the width of one mma. Padding repeats
-// the last head, because zeros would turn an infinite key into NaN.
+// Each query's heads are padded to a multiple of 8, the width of one mma. Padding
+// repeats the last head, because zeros would turn an infinite key into NaN.
 struct HeadColumns {
   int batch, first_head, group, padded_group;
   Span queries;
@@ -73,9 +73,9 @@ struct HeadSum {
 
 template <class Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
-    indexer_scores(const __grid_constant__ ScoreArguments call) {
+    indexer_scores(const __grid_constant__ ScoreJob job) {
   using T = typename Tiles::Element;
-  using S = Sum<T>;
+  using S = Acc<T>;
   using Products = Fragment<S, Tiles::kWarpRows, Tiles::kStep>;
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
   static_assert(kRunColumns % kStep == 0, "the last tile's weights must fit");
@@ -86,33 +86,33 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     alignas(16) S weights[kRunColumns];
   };
   Shared& shared = Tiles::template shared<Shared>();
-  const IndexerChunk& chunk = call.chunk;
+  const IndexerChunk& chunk = job.chunk;
 
   unsigned pair = blockIdx.x;
-  const int first_key = chunk.first_key + peel(pair, call.key_tiles) * Tiles::kRows;
-  const int first_query = chunk.first_query + peel(pair, call.runs) * call.run_length;
+  const int first_key = chunk.first_key + peel(pair, job.key_tiles) * Tiles::kRows;
+  const int first_query = chunk.first_query + peel(pair, job.runs) * job.run_length;
   uint64 batch = chunk.first_pair + pair;
   const int kv_head = peel(batch, chunk.kv_heads);
-  const TokenRows keys = {int(batch), kv_head, {first_key, call.key_stop}};
-  const Span run = {first_query, min(first_query + call.run_length,
+  const TokenRows keys = {int(batch), kv_head, {first_key, job.key_stop}};
+  const Span run = {first_query, min(first_query + job.run_length,
                                      chunk.first_query + chunk.queries)};
   const Span queries =
       chunk.keys.queries_seeing(batch, {first_key, first_key + Tiles::kRows}, run);
   if (queries.empty()) return;
-  const HeadColumns columns = {int(batch), kv_head * call.group, call.group,
-                               ceil_div(call.group, 8) * 8, queries};
+  const HeadColumns columns = {int(batch), kv_head * job.group, job.group,
+                               ceil_div(job.group, 8) * 8, queries};
 
   const auto fetch = [&](int first, int stage) {
     if (first >= columns.count()) return;
-    load_tile<kThreads>(shared.q[stage], call.q, 0, call.head_dim, columns.from(first));
+    load_tile<kThreads>(shared.q[stage], job.q, 0, job.head_dim, columns.from(first));
   };
-  load_tile<kThreads>(shared.k, call.k, 0, call.head_dim, keys);
+  load_tile<kThreads>(shared.k, job.k, 0, job.head_dim, keys);
   fetch(0, 0);
   for (int c = threadIdx.x; c < ceil_div(columns.count(), kStep) * kStep;
        c += kThreads) {
-    const Row weight = columns(call.weights, c);
-    const bool real = weight.present && c % columns.padded_group < call.group;
-    shared.weights[c] = real ? read_float<S>(call.weights, weight.address) : 0;
+    const Row weight = columns(job.weights, c);
+    const bool is_head = weight.present && c % columns.padded_group < job.group;
+    shared.weights[c] = is_head ? read_float<S>(job.weights, weight.address) : 0;
   }
   await_tiles();
 
@@ -122,11 +122,11 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     fetch(first + kStep, stage ^ 1);
     Products products;
     add_row_products(products, k, shared.q[stage]);
-    shared.overflow.add(products, call.k, keys, call.q, columns.from(first), 0,
-                        call.head_dim);
+    shared.overflow.add(products, job.k, keys, job.q, columns.from(first), 0,
+                        job.head_dim);
     sum.add(products, shared.weights + first, columns, [&](int query, int r, S score) {
       const int key = first_key + products.row(r);
-      if (key < call.key_stop) chunk.scores_of<S>(pair, query)[key] = score;
+      if (key < job.key_stop) chunk.scores_of<S>(pair, query)[key] = score;
     });
     await_tiles();
   }

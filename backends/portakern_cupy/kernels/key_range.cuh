@@ -12,10 +12,10 @@ struct alignas(8) Span {
   DEVICE bool covers(Span other) const {
     return start <= other.start && other.stop <= stop;
   }
-  DEVICE Span cut(Span other) const {
+  DEVICE Span intersect(Span other) const {
     return {max(start, other.start), min(stop, other.stop)};
   }
-  // The least span that has both. Begin with nothing().
+  // The smallest span that covers both. Start a reduction from nothing().
   DEVICE Span join(Span other) const {
     return other.empty() ? *this : Span{min(start, other.start), max(stop, other.stop)};
   }
@@ -35,7 +35,7 @@ DEVICE Span join_lanes(Span span) {
   return uniform({min_lanes(span.start), max_lanes(span.stop)});
 }
 
-DEVICE Span cut_lanes(Span span) {
+DEVICE Span intersect_lanes(Span span) {
   return uniform({max_lanes(span.start), min_lanes(span.stop)});
 }
 
@@ -43,11 +43,11 @@ struct KeyRange {
   Tensor starts, stops;
   int band_start, band_stop, start, stop;
 
-  // Without arrays, what neighbouring queries see has no gaps between them.
+  // Only arrays can leave a gap between the ranges of neighbouring queries.
   DEVICE bool has_arrays() const { return starts.data || stops.data; }
 
   DEVICE Span keys_of(int batch, int query) const {
-    Span keys = Span{query + band_start, query + band_stop}.cut({start, stop});
+    Span keys = Span{query + band_start, query + band_stop}.intersect({start, stop});
     if (starts.data) {
       keys.start =
           max(keys.start, int(read_integer(starts, starts.row(batch, 0, query))));
@@ -58,18 +58,18 @@ struct KeyRange {
     return keys;
   }
 
-  // From the first to the last of `queries` that sees one of `keys`. For whole warps.
+  // From the first to the last of `queries` that sees one of `keys`. All lanes call it.
   DEVICE Span queries_seeing(int batch, Span keys, Span queries) const {
-    keys = keys.cut({start, stop});
+    keys = keys.intersect({start, stop});
     if (keys.empty() || band_start >= band_stop) return nothing();
-    queries = queries.cut({keys.start - band_stop + 1, keys.stop - band_start});
+    queries = queries.intersect({keys.start - band_stop + 1, keys.stop - band_start});
     if (queries.empty()) return nothing();
     if (!has_arrays()) return queries;
     Span found = nothing();
 #pragma unroll 4
     for (int query = queries.start + lane_id(); query < queries.stop;
          query += kWarpSize) {
-      if (!keys_of(batch, query).cut(keys).empty())
+      if (!keys_of(batch, query).intersect(keys).empty())
         found = found.join({query, query + 1});
     }
     return join_lanes(found);

@@ -3,11 +3,11 @@
 
 #include "fragment.cuh"
 
-// Rounding errors grow with the root of a sum's length. So after each leg of this many
-// terms, a fragment is added to a second sum and starts again from zero.
-constexpr int kLegTerms = 4096;
+// Rounding errors grow with the root of a sum's length. So after each segment of this
+// many terms, a fragment is added to a second sum and starts again from zero.
+constexpr int kSegmentTerms = 4096;
 
-struct NoFading {
+struct NoRescale {
   DEVICE float operator()(int) const { return 1; }
 };
 
@@ -17,29 +17,29 @@ struct NoFading {
 template <class Tiles>
 class LongSum {
  public:
-  // Counts a tile of terms, and says whether that ends a leg.
-  DEVICE bool step() { return kNeeded && ++steps_ % kLegSteps == 0; }
-  DEVICE bool has_legs() const { return kNeeded && steps_ >= kLegSteps; }
+  // Counts a tile of terms, and says whether that ends a segment.
+  DEVICE bool step() { return kNeeded && ++steps_ % kSegmentSteps == 0; }
+  DEVICE bool has_segments() const { return kNeeded && steps_ >= kSegmentSteps; }
 
-  // What was set aside before is first multiplied by fading(r) in the lane's row r.
-  template <class Sums, class To, class Fading = NoFading>
-  DEVICE void set_aside(Sums& sums, const To& to, Fading fading = {}) const {
-    for_each(sums, to, [&](int r, float& sum, float& aside) {
-      aside = steps_ == kLegSteps ? sum : aside * fading(r) + sum;
+  // Moves `sums` into the second sum, whose row r is first multiplied by rescale(r).
+  template <class Sums, class To, class Rescale = NoRescale>
+  DEVICE void save(Sums& sums, const To& to, Rescale rescale = {}) const {
+    for_each(sums, to, [&](int r, float& sum, float& saved) {
+      saved = steps_ == kSegmentSteps ? sum : saved * rescale(r) + sum;
       sum = 0;
     });
   }
 
-  // For after the last step, if there have been legs.
-  template <class Sums, class To, class Fading = NoFading>
-  DEVICE void take_back(Sums& sums, const To& to, Fading fading = {}) const {
+  // Adds the second sum back. Call it after the last step, if has_segments().
+  template <class Sums, class To, class Rescale = NoRescale>
+  DEVICE void restore(Sums& sums, const To& to, Rescale rescale = {}) const {
     for_each(sums, to,
-             [&](int r, float& sum, float aside) { sum += aside * fading(r); });
+             [&](int r, float& sum, float saved) { sum += saved * rescale(r); });
   }
 
  private:
   static constexpr bool kNeeded = kSame<typename Tiles::Element, float>;
-  static constexpr unsigned kLegSteps = kLegTerms / Tiles::kStep;
+  static constexpr unsigned kSegmentSteps = kSegmentTerms / Tiles::kStep;
 
   template <class Sums, class To, class Body>
   static DEVICE void for_each(Sums& sums, const To& to, Body body) {
@@ -51,12 +51,12 @@ class LongSum {
       for (int r = 0; r < Sums::kLaneRows; ++r) {
         const Row row = to.row(Sums::row(r));
         const int columns = row.present ? to.dim - first : 0;
-        char* aside = row.address + first * stride;
+        char* saved = row.address + first * stride;
 #pragma unroll
         for (int c = 0; c < Sums::kLaneColumns; ++c) {
           const int offset = Sums::column_offset(c);
           if (offset >= columns) break;
-          body(r, sums.at[r][c], *reinterpret_cast<float*>(aside + offset * stride));
+          body(r, sums.at[r][c], *reinterpret_cast<float*>(saved + offset * stride));
         }
       }
     }

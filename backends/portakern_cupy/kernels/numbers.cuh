@@ -30,9 +30,9 @@ struct Choice<false, A, B> {
 template <class T>
 constexpr bool kIsHalf = sizeof(T) == 2;
 
-// The type in which sums of T run.
+// The accumulation type: sums of T run in it.
 template <class T>
-using Sum = typename Choice<kSame<T, double>, double, float>::Type;
+using Acc = typename Choice<kSame<T, double>, double, float>::Type;
 
 constexpr double kLog2E = 1.4426950408889634;
 
@@ -51,7 +51,7 @@ DEVICE To convert(From x) {
   if constexpr (kSame<To, From>) {
     return x;
   } else {
-    return To(Sum<From>(x));
+    return To(Acc<From>(x));
   }
 }
 
@@ -119,15 +119,13 @@ DEVICE T reduce_lanes(T x, Combine combine, int lanes = kWarpSize, int spacing =
 
 template <class T>
 DEVICE T sum_lanes(T x, int lanes = kWarpSize, int spacing = 1) {
-  return reduce_lanes(
-      x, [](T a, T b) { return a + b; }, lanes, spacing);
+  return reduce_lanes(x, [](T a, T b) { return a + b; }, lanes, spacing);
 }
 
 // Like fmax, it ignores NaN.
 template <class T>
 DEVICE T max_lanes(T x, int lanes = kWarpSize) {
-  return reduce_lanes(
-      x, [](T a, T b) { return max(a, b); }, lanes);
+  return reduce_lanes(x, [](T a, T b) { return max(a, b); }, lanes);
 }
 
 template <class T>
@@ -137,6 +135,5 @@ DEVICE T min_lanes(T x) {
 
 template <class T>
 DEVICE T or_lanes(T x, int lanes = kWarpSize) {
-  return reduce_lanes(
-      x, [](T a, T b) { return a | b; }, lanes);
+  return reduce_lanes(x, [](T a, T b) { return a | b; }, lanes);
 }

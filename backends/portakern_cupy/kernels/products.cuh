@@ -84,7 +84,7 @@ DEVICE void add_weighted_rows(C& c, const Weights& weights, const TileType& righ
   const int lane = lane_id(), column = first_column + lane / 16 * 8;
 #pragma unroll
   for (int k = 0; k < TileType::kRows / 16; ++k) {
-    // Two neighbouring accumulators are a first operand as they stand.
+    // Two neighbouring accumulators already have the layout of mma's first operand.
     unsigned a[kBlocks][4], b[4];
 #pragma unroll
     for (int i = 0; i < kBlocks * 4; ++i) {
@@ -126,7 +126,7 @@ DEVICE void add_row_products(C& c, const Left& left, const TileType& right) {
   }
 }
 
-// The lanes of a quad take turns to show the others their weights.
+// Each lane of a quad in turn broadcasts its weights to the other three.
 template <class C, class Weights, class TileType>
 DEVICE void add_weighted_rows(C& c, const Weights& weights, const TileType& right,
                               int first_column) {

@@ -31,11 +31,11 @@ struct TokenRows {
 };
 
 // kModified is for calls with a mask, a cap or a scale that is not plainly positive.
-// Without it, the products stay unscaled, and `unit` is the scale they still need.
+// Without it, q . k stays unscaled, and the softmax applies `pending_scale`.
 template <class Tiles, bool kModified>
 class RangedKeys {
  public:
-  using S = Sum<typename Tiles::Element>;
+  using S = Acc<typename Tiles::Element>;
 
   struct Shared {
     Span keys_of_row[Tiles::kRows];
@@ -55,14 +55,14 @@ class RangedKeys {
     Span some = nothing(), all = {0, kLongest};
     for (int r = lane_id(); r < Tiles::kRows && queries.has(r); r += kWarpSize) {
       some = some.join(shared.keys_of_row[r]);
-      all = all.cut(shared.keys_of_row[r]);
+      all = all.intersect(shared.keys_of_row[r]);
     }
     seen_by_some_ = join_lanes(some);
-    seen_by_all_ = cut_lanes(all);
+    seen_by_all_ = intersect_lanes(all);
   }
 
   DEVICE Span span() const { return seen_by_some_; }
-  DEVICE S unit() const { return kModified ? S(1) : S(scoring_.scale); }
+  DEVICE S pending_scale() const { return kModified ? S(1) : S(scoring_.scale); }
   DEVICE TokenRows rows(Span keys) const {
     return {queries_.batch, queries_.kv_head, keys};
   }
@@ -74,10 +74,10 @@ class RangedKeys {
   }
 
   // Turns products into logits, and makes `next_operand` safe to be weighted by them.
-  template <class Logits, class TileType, class OnSlope>
+  template <class Logits, class TileType, class OnDerivative>
   DEVICE void score(Logits& logits, int first, TileType& next_operand,
-                    OnSlope on_slope) const {
-    if constexpr (kModified) scale_and_cap(logits, scoring_, on_slope);
+                    OnDerivative on_derivative) const {
+    if constexpr (kModified) scale_and_cap(logits, scoring_, on_derivative);
     if (!is_edge(first)) return;
     const int lane_first = first + logits.column(0);
     logits.for_each([&](int r, int c, S& x) {

@@ -12,7 +12,7 @@ struct RopeOperand {
   int heads;
 };
 
-struct RopeArguments {
+struct RopeJob {
   RopeOperand first, second;
   Tensor cos, sin, positions;
   int64 offset, table_rows;
@@ -32,13 +32,13 @@ struct Place {
   int first_pair, column;
   bool second, rotated, present;
 
-  DEVICE Place(const RopeArguments& call, int pass) {
+  DEVICE Place(const RopeJob& job, int pass) {
     first_pair = (pass * kWarpSize + lane_id()) / 2 * kRun;
     second = lane_id() % 2;
-    const bool halves = !kInterleaved && first_pair < call.pairs;
-    column = halves ? first_pair + second * call.pairs : 2 * first_pair + second * kRun;
-    rotated = column < 2 * call.pairs;
-    present = column < call.dim;
+    const bool halves = !kInterleaved && first_pair < job.pairs;
+    column = halves ? first_pair + second * job.pairs : 2 * first_pair + second * kRun;
+    rotated = column < 2 * job.pairs;
+    present = column < job.dim;
   }
 };
 
@@ -49,18 +49,18 @@ class Rotation {
   using Values = Run<S, kRun>;
 
   // A position outside the table reads row 0 and turns it into NaN.
-  DEVICE Rotation(const RopeArguments& call, int64 batch, int64 position,
+  DEVICE Rotation(const RopeJob& job, int64 batch, int64 position,
                   const Place<kRun, kInterleaved>& place)
       : rotated_(place.rotated) {
     constexpr int kPairs = kWithinLane ? kRun / 2 : kRun;
-    const bool inside = position >= 0 && position < call.table_rows;
+    const bool inside = position >= 0 && position < job.table_rows;
     const auto read = [&](const Tensor& table) {
       return read_run<S, kPairs>(table, table.row(batch, 0, inside ? position : 0),
                                  kWithinLane ? place.column / 2 : place.first_pair,
-                                 call.pairs);
+                                 job.pairs);
     };
-    const auto cos = read(call.cos), sin = read(call.sin);
-    const S sign = !inside ? not_a_number<S>() : call.inverse ? -1 : 1;
+    const auto cos = read(job.cos), sin = read(job.sin);
+    const S sign = !inside ? not_a_number<S>() : job.inverse ? -1 : 1;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       const bool second = kWithinLane ? i % 2 : place.second;
@@ -69,7 +69,7 @@ class Rotation {
     }
   }
 
-  // For whole warps.
+  // All lanes call it.
   DEVICE Values operator()(const Values& x) const {
     Values turned;
 #pragma unroll
@@ -96,13 +96,13 @@ class Rotation {
 // may be `x`.
 template <class T, int kRun, bool kInterleaved, Norm kNorm>
 struct TokenHeads {
-  using S = Sum<T>;
+  using S = Acc<T>;
   using Values = Run<S, kRun>;
   using Mine = Place<kRun, kInterleaved>;
   using Loads = Run<Packed<T, kRun>, kBatchHeads>;
   using PerHead = Run<S, kBatchHeads>;
 
-  const RopeArguments& call;
+  const RopeJob& job;
   const RopeOperand& operand;
   int64 batch;
   int token;
@@ -113,9 +113,9 @@ struct TokenHeads {
     const bool in_place = kNorm == kNoNorm && operand.x.data == operand.out.data;
     PerHead factors;
     if constexpr (kNorm == kAcrossHeads) factors = factors_across_heads();
-    for (int pass = 0; pass < passes(in_place ? 2 * call.pairs : call.dim); ++pass) {
-      const Mine place(call, pass);
-      const Rotation<S, kRun, kInterleaved> rotate(call, batch, position, place);
+    for (int pass = 0; pass < passes(in_place ? 2 * job.pairs : job.dim); ++pass) {
+      const Mine place(job, pass);
+      const Rotation<S, kRun, kInterleaved> rotate(job, batch, position, place);
       Values weights;
       if constexpr (kNorm == kEachHead) weights = read_weights(0, place);
       for (int first = warp * kBatchHeads; first < operand.heads;
@@ -158,7 +158,7 @@ struct TokenHeads {
 
   DEVICE Values read_weights(int head, const Mine& place) const {
     const Tensor& weight = operand.weight;
-    return read_run<S, kRun>(weight, weight.row(0, head, 0), place.column, call.dim);
+    return read_run<S, kRun>(weight, weight.row(0, head, 0), place.column, job.dim);
   }
 
   static DEVICE void add_squares(PerHead& sums, const Loads& loads) {
@@ -172,17 +172,17 @@ struct TokenHeads {
 
   // One over the root mean square. `share` is one over the count of squares.
   DEVICE S factor(S lane_squares, S share) const {
-    return rsqrt(sum_lanes(lane_squares) * share + S(call.eps));
+    return rsqrt(sum_lanes(lane_squares) * share + S(job.eps));
   }
 
   // Most heads take one pass, and so are read only once.
   DEVICE PerHead factors_of_heads(int first, const Loads& first_pass) const {
     PerHead sums = {}, factors;
-    for (int pass = 1; pass < passes(call.dim); ++pass) {
-      add_squares(sums, read(first, {call, pass}));
+    for (int pass = 1; pass < passes(job.dim); ++pass) {
+      add_squares(sums, read(first, {job, pass}));
     }
     add_squares(sums, first_pass);
-    const S share = 1 / S(call.dim);
+    const S share = 1 / S(job.dim);
 #pragma unroll
     for (int h = 0; h < kBatchHeads; ++h) factors.at[h] = factor(sums.at[h], share);
     return factors;
@@ -192,14 +192,14 @@ struct TokenHeads {
   DEVICE PerHead factors_across_heads() const {
     PerHead sums = {}, factors;
     for (int first = 0; first < operand.heads; first += kBatchHeads) {
-      for (int pass = 0; pass < passes(call.dim); ++pass) {
-        add_squares(sums, read(first, {call, pass}));
+      for (int pass = 0; pass < passes(job.dim); ++pass) {
+        add_squares(sums, read(first, {job, pass}));
       }
     }
     S all = 0;
 #pragma unroll
     for (const S sum : sums.at) all += sum;
-    const S common = factor(all, 1 / (S(call.dim) * operand.heads));
+    const S common = factor(all, 1 / (S(job.dim) * operand.heads));
 #pragma unroll
     for (S& each : factors.at) each = common;
     return factors;
@@ -208,23 +208,22 @@ struct TokenHeads {
 
 // First and Second are the TokenHeads of the two operands.
 template <class First, class Second>
-__global__ void __launch_bounds__(128)
-    rope(const __grid_constant__ RopeArguments call) {
+__global__ void __launch_bounds__(128) rope(const __grid_constant__ RopeJob job) {
   // The broadcast tells the compiler that the whole warp agrees on what follows.
   uint64 index = __shfl_sync(kAllLanes, grid_thread_id() / kWarpSize, 0);
-  const bool second = index >= call.first.warps;
-  const RopeOperand& operand = second ? call.second : call.first;
-  if (second) index -= call.first.warps;
+  const bool second = index >= job.first.warps;
+  const RopeOperand& operand = second ? job.second : job.first;
+  if (second) index -= job.first.warps;
   if (index >= operand.warps) return;
-  const int warp = peel(index, operand.token_warps), token = peel(index, call.seq);
+  const int warp = peel(index, operand.token_warps), token = peel(index, job.seq);
   const int64 batch = index;
-  const Tensor& positions = call.positions;
+  const Tensor& positions = job.positions;
   const int64 position = positions.data
                              ? read_integer(positions, positions.row(batch, 0, token))
-                             : call.offset + token;
+                             : job.offset + token;
   if (kSame<First, Second> || !second) {
-    First{call, operand, batch, token}.transform(warp, position);
+    First{job, operand, batch, token}.transform(warp, position);
   } else {
-    Second{call, operand, batch, token}.transform(warp, position);
+    Second{job, operand, batch, token}.transform(warp, position);
   }
 }

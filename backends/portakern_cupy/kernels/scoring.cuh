@@ -9,7 +9,7 @@ struct Scoring {
   KeyRange keys;
   double scale, softcap;  // no cap is zero
 
-  // Whether a key that nobody sees can lie between keys that somebody does.
+  // Whether a key hidden from all of a block's queries can lie between visible ones.
   DEVICE bool has_gaps() const { return mask.data || keys.has_arrays(); }
 };
 
@@ -18,9 +18,10 @@ DEVICE bool is_hidden(S logit) {
   return logit == -infinity<S>();
 }
 
-// Scales and caps. on_slope(r, c, slope) is told the cap's derivative.
-template <class Logits, class OnSlope>
-DEVICE void scale_and_cap(Logits& logits, const Scoring& scoring, OnSlope on_slope) {
+// Scales and caps. on_derivative(r, c, derivative) is told the cap's derivative.
+template <class Logits, class OnDerivative>
+DEVICE void scale_and_cap(Logits& logits, const Scoring& scoring,
+                          OnDerivative on_derivative) {
   using S = typename Logits::Element;
   const S scale = S(scoring.scale), cap = S(scoring.softcap);
   if (cap == 0) {
@@ -31,7 +32,7 @@ DEVICE void scale_and_cap(Logits& logits, const Scoring& scoring, OnSlope on_slo
   logits.for_each([&](int r, int c, S& x) {
     const S squashed = tanh(x * rate);
     x = rounded_product(cap, squashed);
-    on_slope(r, c, 1 - squashed * squashed);
+    on_derivative(r, c, 1 - squashed * squashed);
   });
 }
 
@@ -56,9 +57,9 @@ DEVICE void apply_mask(Logits& logits, const Tensor& mask, EntryAt entry_at) {
   with_float_type(mask.dtype, [&](auto stored) {
     using T = decltype(stored);
     logits.for_each([&](int r, int c, S& x) {
-      const Sum<T> bias =
-          is_hidden(x) ? -infinity<Sum<T>>() : Sum<T>(load<T>(entry_at(r, c)));
-      x = bias <= Sum<T>(kLowest<T>) ? -infinity<S>() : x + S(bias);
+      const Acc<T> bias =
+          is_hidden(x) ? -infinity<Acc<T>>() : Acc<T>(load<T>(entry_at(r, c)));
+      x = bias <= Acc<T>(kLowest<T>) ? -infinity<S>() : x + S(bias);
     });
   });
 }

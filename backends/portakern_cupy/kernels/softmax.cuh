@@ -3,22 +3,23 @@
 
 #include "fragment.cuh"
 
-// Finishes a row whose weights exp(logit - peak) add up to `total`.
+// Divides a row of the result by its softmax's denominator, and finds its lse.
+// `row_sum` is the sum of exp(logit - row_max).
 template <class S>
 struct Normaliser {
   S factor, lse;
   bool empty;
 
-  DEVICE Normaliser(S peak, S total, S sink) : empty(total == 0) {
-    S top = max(peak, sink);
-    if (top == -infinity<S>()) top = 0;
-    const S fade = natural_exp(peak - top);
-    const S denominator = total * fade + natural_exp(sink - top);
-    factor = fade / denominator;
-    lse = top + log(denominator);
+  DEVICE Normaliser(S row_max, S row_sum, S sink) : empty(row_sum == 0) {
+    S new_max = max(row_max, sink);
+    if (new_max == -infinity<S>()) new_max = 0;
+    const S correction = natural_exp(row_max - new_max);
+    const S denominator = row_sum * correction + natural_exp(sink - new_max);
+    factor = correction / denominator;
+    lse = new_max + log(denominator);
   }
 
-  // An empty row gets zeros even if it has picked up another row's NaN.
+  // A row with no visible key gets zeros, even if 0 * NaN has reached its sum.
   DEVICE S operator()(S weighted_sum) const {
     return empty ? 0 : weighted_sum * factor;
   }
@@ -29,88 +30,91 @@ DEVICE S sink_of(const Tensor& sinks, int head) {
   return sinks.data ? load<S>(sinks.row(0, head, 0)) : -infinity<S>();
 }
 
-// Logits come as x, meaning unit * x for a positive unit.
+// The logits are its inputs times `scale`, which is positive. `row_max` is updated
+// lazily, so it may be a little below the row's true maximum.
 template <class S, int kLaneRows>
 class OnlineSoftmax {
  public:
-  DEVICE explicit OnlineSoftmax(S unit) : unit_(unit) {
+  DEVICE explicit OnlineSoftmax(S scale) : scale_(scale) {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      peak_[r] = -infinity<S>(), total_[r] = 0, aside_[r] = 0, fading_[r] = 1;
+      row_max_[r] = -infinity<S>(), row_sum_[r] = 0, saved_sum_[r] = 0, rescale_[r] = 1;
     }
   }
 
-  // Turns a tile of logits into weights, and brings `sums` to the same reference.
+  // Turns a tile of logits into weights, and rescales `sums` if row_max moves.
   template <class Logits, class Sums>
   DEVICE void step(Logits& logits, Sums& sums) {
-    const S rate = unit_ * S(kLog2E);
-    S top[kLaneRows];
+    const S rate = scale_ * S(kLog2E);
+    S lane_max[kLaneRows];
     bool outgrown = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      top[r] = logits.at[r][0];
+      lane_max[r] = logits.at[r][0];
 #pragma unroll
       for (int c = 1; c < Logits::kLaneColumns; ++c)
-        top[r] = max(top[r], logits.at[r][c]);
-      outgrown |= (top[r] - peak_[r]) * rate > kHeadroom;
+        lane_max[r] = max(lane_max[r], logits.at[r][c]);
+      outgrown |= (lane_max[r] - row_max_[r]) * rate > kHeadroom;
     }
-    if (__any_sync(kAllLanes, outgrown)) raise_peaks(top, rate, sums);
+    if (__any_sync(kAllLanes, outgrown)) raise_row_max(lane_max, rate, sums);
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const S base = peak_[r] == -infinity<S>() ? 0 : peak_[r];
-      S tile_total = 0;
+      const S base = row_max_[r] == -infinity<S>() ? 0 : row_max_[r];
+      S tile_sum = 0;
 #pragma unroll
       for (int c = 0; c < Logits::kLaneColumns; ++c) {
-        // Subtract first: a fused x * rate - base * rate is far from 0 at a large peak.
+        // Subtract first: a fused x * rate - base * rate is inexact for a large base.
         logits.at[r][c] = exp2((logits.at[r][c] - base) * rate);
-        tile_total += logits.at[r][c];
+        tile_sum += logits.at[r][c];
       }
-      total_[r] += tile_total;
+      row_sum_[r] += tile_sum;
     }
   }
 
-  // For a LongSum. What it set aside has missed this much of the rescaling since.
-  DEVICE auto fading() const {
-    return [this](int r) { return fading_[r]; };
+  // The factor by which the sums have been rescaled since `save`, for a LongSum.
+  DEVICE auto rescale() const {
+    return [this](int r) { return rescale_[r]; };
   }
 
-  // The totals are long sums too.
-  DEVICE void set_aside() {
+  // row_sum is added up in segments too.
+  DEVICE void save() {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      aside_[r] = aside_[r] * fading_[r] + total_[r], total_[r] = 0, fading_[r] = 1;
+      saved_sum_[r] = saved_sum_[r] * rescale_[r] + row_sum_[r], row_sum_[r] = 0,
+      rescale_[r] = 1;
     }
   }
 
-  DEVICE void take_back() {
+  DEVICE void restore() {
 #pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) total_[r] += aside_[r] * fading_[r];
+    for (int r = 0; r < kLaneRows; ++r) row_sum_[r] += saved_sum_[r] * rescale_[r];
   }
 
   DEVICE Normaliser<S> finish(int r, S sink) const {
-    return {rounded_product(peak_[r], unit_), sum_lanes(total_[r], kQuad), sink};
+    return {rounded_product(row_max_[r], scale_), sum_lanes(row_sum_[r], kQuad), sink};
   }
 
  private:
-  // A row's reference moves only when a weight would pass 2^kHeadroom, which float16
-  // holds easily. Most tiles then need neither shuffles nor a rescaling of the sums.
+  // row_max moves only when a weight would pass 2^kHeadroom, which float16 holds
+  // easily. Most tiles then need neither shuffles nor a rescaling of the sums.
   static constexpr int kHeadroom = 6;
 
   template <class Sums>
-  DEVICE void raise_peaks(const S (&lane_top)[kLaneRows], S rate, Sums& sums) {
+  DEVICE void raise_row_max(const S (&lane_max)[kLaneRows], S rate, Sums& sums) {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const S top = max_lanes(lane_top[r], kQuad), rise = (top - peak_[r]) * rate;
-      const S fade = rise > kHeadroom ? exp2(-rise) : S(1);
-      if (rise > kHeadroom) peak_[r] = top;
-      total_[r] *= fade, fading_[r] *= fade;
+      const S new_max = max_lanes(lane_max[r], kQuad),
+              rise = (new_max - row_max_[r]) * rate;
+      const S correction = rise > kHeadroom ? exp2(-rise) : S(1);
+      if (rise > kHeadroom) row_max_[r] = new_max;
+      row_sum_[r] *= correction, rescale_[r] *= correction;
 #pragma unroll
-      for (int c = 0; c < Sums::kLaneColumns; ++c) sums.at[r][c] *= fade;
+      for (int c = 0; c < Sums::kLaneColumns; ++c) sums.at[r][c] *= correction;
     }
   }
 
-  S unit_;
-  S peak_[kLaneRows];   // the same in a row's four lanes
-  S total_[kLaneRows];  // over this lane's columns only
-  S aside_[kLaneRows], fading_[kLaneRows];
+  S scale_;
+  S row_max_[kLaneRows];  // the same in a row's four lanes
+  S row_sum_[kLaneRows];  // over this lane's columns only
+  S saved_sum_[kLaneRows], rescale_[kLaneRows];
 };

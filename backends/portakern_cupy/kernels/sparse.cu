@@ -2,8 +2,8 @@
 // only they share a list.
 #include "forward.cuh"
 
-struct SparseArguments {
-  Forward call;
+struct SparseJob {
+  ForwardJob forward;
   Tensor indices;
   double scale;
   int slots;
@@ -13,34 +13,33 @@ struct SparseArguments {
 template <class Tiles>
 class ListedKeys {
  public:
-  using S = Sum<typename Tiles::Element>;
+  using S = Acc<typename Tiles::Element>;
   struct Shared {};
 
-  DEVICE ListedKeys(const SparseArguments& arguments, const ForwardBlock& block,
-                    int token)
-      : arguments_(arguments),
+  DEVICE ListedKeys(const SparseJob& job, const ForwardBlock& block, int token)
+      : job_(job),
         block_(block),
-        list_(arguments.indices.row(block.batch, block.kv_head, token)) {}
+        list_(job.indices.row(block.batch, block.kv_head, token)) {}
 
-  DEVICE Span span() const { return {0, arguments_.slots}; }
-  DEVICE S unit() const { return 1; }
+  DEVICE Span span() const { return {0, job_.slots}; }
+  DEVICE S pending_scale() const { return 1; }
 
   // Slots that name no key are not read, so they need no gap filter.
   DEVICE auto rows(Span slots) const {
     return [this, slots](const Tensor& tensor, int r) {
       const int64 key = key_in(slots.start + r);
-      const bool present = key >= 0 && key < arguments_.call.shape.kv_len;
+      const bool present = key >= 0 && key < job_.forward.shape.kv_len;
       return Row{tensor.row(block_.batch, block_.kv_head, present ? key : 0), present};
     };
   }
 
-  template <class Logits, class TileType, class OnSlope>
-  DEVICE void score(Logits& logits, int first, TileType&, OnSlope) const {
-    const S scale = S(arguments_.scale);
+  template <class Logits, class TileType, class OnDerivative>
+  DEVICE void score(Logits& logits, int first, TileType&, OnDerivative) const {
+    const S scale = S(job_.scale);
 #pragma unroll
     for (int c = 0; c < Logits::kLaneColumns; ++c) {
       const int64 key = key_in(first + logits.column(c));
-      const bool beyond = key >= arguments_.call.shape.kv_len;
+      const bool beyond = key >= job_.forward.shape.kv_len;
 #pragma unroll
       for (int r = 0; r < Logits::kLaneRows; ++r) {
         S& x = logits.at[r][c];
@@ -53,29 +52,29 @@ class ListedKeys {
 
  private:
   DEVICE int64 key_in(int slot) const {
-    const Tensor& indices = arguments_.indices;
-    if (slot >= arguments_.slots) return -1;
+    const Tensor& indices = job_.indices;
+    if (slot >= job_.slots) return -1;
     return read_integer(indices, list_ + slot * indices.dim_stride);
   }
 
-  const SparseArguments& arguments_;
+  const SparseJob& job_;
   const ForwardBlock& block_;
   const char* list_;
 };
 
 template <class Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
-    sparse_attention(const __grid_constant__ SparseArguments arguments) {
+    sparse_attention(const __grid_constant__ SparseJob job) {
   using Keys = ListedKeys<Tiles>;
   auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys>>();
-  const Forward& call = arguments.call;
-  const ForwardBlock block(call);
-  const int group = call.shape.group;
+  const ForwardJob& forward = job.forward;
+  const ForwardBlock block(forward);
+  const int group = forward.shape.group;
   int token = block.row_tile;
   const int first_head = peel(token, ceil_div(group, Tiles::kRows)) * Tiles::kRows;
   const QueryRows queries = {block.batch,
                              block.kv_head,
                              group,
                              {token * group + first_head, (token + 1) * group}};
-  attend<Tiles>(call, block, queries, Keys(arguments, block, token), shared);
+  attend<Tiles>(forward, block, queries, Keys(job, block, token), shared);
 }

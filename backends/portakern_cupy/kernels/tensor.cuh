@@ -61,9 +61,9 @@ using Packed = typename Choice<kIsHalf<T> && kLength % 2 == 0,
                                Run<unsigned, (kLength + 1) / 2>, Run<T, kLength>>::Type;
 
 template <class T, int kLength>
-DEVICE Run<Sum<T>, kLength> unpack_run(const Packed<T, kLength>& packed) {
+DEVICE Run<Acc<T>, kLength> unpack_run(const Packed<T, kLength>& packed) {
   if constexpr (kSame<Packed<T, kLength>, Run<T, kLength>>) {
-    return convert_run<Sum<T>>(packed);
+    return convert_run<Acc<T>>(packed);
   } else {
     Run<float, kLength> run;
 #pragma unroll

@@ -3,7 +3,7 @@
 
 #include "tensor.cuh"
 
-// The host's choice of sizes for one tiled kernel; see _tiling.py. A block keeps kRows
+// The host's choice of sizes for one tiled kernel; see tiling.py. A block keeps kRows
 // rows of one operand resident and streams kStep rows of the other past them.
 template <class T, int kWarps_, int kWarpRows_, int kStep_, int kWidth_,
           int kValueWidth_, int kCuts_, bool kWide_, bool kHold_, int kSharedBytes>

@@ -5,7 +5,7 @@
 // bitonic sort orders them. Only integers are added atomically, so bits are repeatable.
 #include "indexer_chunk.cuh"
 
-struct TopKArguments {
+struct TopKJob {
   IndexerChunk chunk;
   Tensor indices, best_scores;
   int top_k;
@@ -149,10 +149,10 @@ struct Selection {
 
 template <class S, int kSharedBytes>
 __global__ void __launch_bounds__(1024)
-    indexer_top_k(const __grid_constant__ TopKArguments call) {
+    indexer_top_k(const __grid_constant__ TopKJob job) {
   static_assert(sizeof(Selection<S>) <= kSharedBytes, "the host asks for too little");
   auto& selection = *reinterpret_cast<Selection<S>*>(ptx::shared_memory());
-  const IndexerChunk& chunk = call.chunk;
+  const IndexerChunk& chunk = job.chunk;
   unsigned pair = blockIdx.x;
   const int query = chunk.first_query + peel(pair, chunk.queries);
   uint64 batch = chunk.first_pair + pair;
@@ -160,12 +160,12 @@ __global__ void __launch_bounds__(1024)
   const S* scores = chunk.scores_of<S>(pair, query);
   const Span keys = chunk.keys.keys_of(batch, query);
   const int visible = keys.empty() ? 0 : keys.stop - keys.start;
-  const int found = min(visible, call.top_k);
+  const int found = min(visible, job.top_k);
 
   const auto write = [&](int slot, int key) {
-    reinterpret_cast<int*>(call.indices.row(batch, kv_head, query))[slot] = key;
-    if (!call.best_scores.data) return;
-    reinterpret_cast<S*>(call.best_scores.row(batch, kv_head, query))[slot] =
+    reinterpret_cast<int*>(job.indices.row(batch, kv_head, query))[slot] = key;
+    if (!job.best_scores.data) return;
+    reinterpret_cast<S*>(job.best_scores.row(batch, kv_head, query))[slot] =
         key < 0 ? -infinity<S>() : scores[key];
   };
   Rank<S> ceiling = Rank<S>::highest();
@@ -182,6 +182,6 @@ __global__ void __launch_bounds__(1024)
     --ceiling.tie;  // The next round starts just below this one.
     __syncthreads();
   }
-  for (int slot = found + threadIdx.x; slot < call.top_k; slot += blockDim.x)
+  for (int slot = found + threadIdx.x; slot < job.top_k; slot += blockDim.x)
     write(slot, -1);
 }

@@ -1,1 +1,1 @@
-"""Choose each operation's tiles, and fill in its kernels' arguments."""
+"""Choose each operation's tiles, and fill in its kernels' jobs."""

@@ -1,11 +1,16 @@
 """Launch dense attention."""
 
 from portakern._contract import AttentionCall, Results
-from portakern_cupy.jobs import AttentionArguments
+from portakern_cupy.jobs import AttentionJob
 from portakern_cupy.launch.forward import attend
 from portakern_cupy.launch.operands import scoring_of, shape_of
-from portakern_cupy.launch.tiling import is_modified, plan, row_limit, tile_element
-from portakern_cupy.runtime.job import Job, ceil_div
+from portakern_cupy.launch.tiling import (
+    choose_kernel,
+    is_modified,
+    row_limit,
+    tile_element,
+)
+from portakern_cupy.runtime.queue import LaunchQueue, ceil_div
 
 
 def attention(call: AttentionCall) -> Results:
@@ -13,22 +18,22 @@ def attention(call: AttentionCall) -> Results:
     rows = shape.q_len * shape.group
     keys = call.scoring.keys
     start, stop = keys.span(0, shape.q_len)
-    with Job(call.q) as job:
-        chosen = plan(
-            job.hardware,
+    with LaunchQueue(call.q) as queue:
+        chosen = choose_kernel(
+            queue.hardware,
             "attention",
-            tile_element(job.hardware, call.q, call.k),
+            tile_element(queue.hardware, call.q, call.k),
             (shape.head_dim, shape.value_dim),
-            row_limit(job.hardware, call.q.shape[0] * shape.kv_heads, rows),
+            row_limit(queue.hardware, call.q.shape[0] * shape.kv_heads, rows),
             is_modified(call.scoring),
         )
         scoring = scoring_of(call.scoring)
         return attend(
-            job,
+            queue,
             call,
             shape,
             chosen,
             row_tiles=ceil_div(rows, chosen.tiling.rows),
             keys=min(stop - start, keys.band_stop - keys.band_start),
-            complete=lambda forward: AttentionArguments(forward, scoring),
+            complete=lambda forward: AttentionJob(forward, scoring),
         )

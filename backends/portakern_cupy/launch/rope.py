@@ -1,10 +1,10 @@
 """Launch RoPE, with or without the norm."""
 
 from portakern._contract import Array, Results, RopeCall, dtype_name
-from portakern_cupy.jobs import RopeArguments, RopeOperand
+from portakern_cupy.jobs import RopeJob, RopeOperand
 from portakern_cupy.launch.operands import VECTOR_BYTES, check_lengths, tensor
 from portakern_cupy.runtime.gpu import Kernel
-from portakern_cupy.runtime.job import WARP, Job, ceil_div
+from portakern_cupy.runtime.queue import WARP, LaunchQueue, ceil_div
 
 _BATCH_HEADS = 8  # kBatchHeads in rope.cu
 _ENOUGH_WARPS = 64  # for each multiprocessor: a few waves
@@ -15,15 +15,15 @@ def rope(call: RopeCall) -> Results:
     _, _, seq, dim = xs[0].shape
     _, table_rows, pairs = call.cos.shape
     check_lengths(seq=seq, head_dim=dim, heads=max(x.shape[1] for x in xs))
-    with Job(xs[0]) as job:
+    with LaunchQueue(xs[0]) as queue:
         outs = call.out or tuple(
-            job.result(x.shape, x.dtype, call.seq_major) for x in xs
+            queue.result(x.shape, x.dtype, call.seq_major) for x in xs
         )
         weights = call.weights or (None,) * len(xs)
-        each = (_operand(job, call, *x) for x in zip(xs, outs, weights, strict=True))
+        each = (_operand(queue, call, *x) for x in zip(xs, outs, weights, strict=True))
         operands, types = zip(*each, strict=True)
         first, second, *_ = (*operands, RopeOperand())
-        arguments = RopeArguments(
+        job = RopeJob(
             first,
             second,
             tensor(call.cos, "bsd"),
@@ -32,12 +32,12 @@ def rope(call: RopeCall) -> Results:
             *(call.offset, table_rows, call.eps, seq, dim, pairs, call.inverse),
         )
         kernel = Kernel("rope.cu", f"rope<{types[0]}, {types[-1]}>")
-        job.launch_threads(kernel, (first.warps + second.warps) * WARP, arguments)
+        queue.launch_threads(kernel, (first.warps + second.warps) * WARP, job)
         return outs
 
 
 def _operand(
-    job: Job, call: RopeCall, x: Array, out: Array, weight: Array | None
+    queue: LaunchQueue, call: RopeCall, x: Array, out: Array, weight: Array | None
 ) -> tuple[RopeOperand, str]:
     """Describe one array's part in the launch, and name the type that works on it."""
     batch, heads, seq, dim = x.shape
@@ -49,7 +49,7 @@ def _operand(
 
     # Each warp reads the tables, so a token's heads are shared only to fill the GPU.
     batches = ceil_div(heads, _BATCH_HEADS)
-    filling = ceil_div(_ENOUGH_WARPS * job.hardware.processors, batch * seq)
+    filling = ceil_div(_ENOUGH_WARPS * queue.hardware.processors, batch * seq)
     warps = min(batches, filling)
     if weight is None:
         norm = "kNoNorm"

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from portakern._contract import Array, DeclinedError, Scoring, dtype_name, sum_dtype
 from portakern_cupy.runtime.gpu import Hardware, Kernel
-from portakern_cupy.runtime.job import WARP, ceil_div
+from portakern_cupy.runtime.queue import WARP, ceil_div
 
 Pass: TypeAlias = Literal["forward", "dq", "dkdv", "indexer"]
 
@@ -71,12 +71,12 @@ class Tiling(NamedTuple):
         return self.warps * WARP
 
 
-class Plan(NamedTuple):
-    """A tiling, its kernel, and how many of its blocks the GPU runs at once."""
+class TiledKernel(NamedTuple):
+    """A tiling, its kernel, and the size of a wave: the blocks that run at once."""
 
     tiling: Tiling
     kernel: Kernel
-    slots: int
+    wave_blocks: int
 
 
 def tile_element(hardware: Hardware, lead: Array, *others: Array) -> str:
@@ -102,14 +102,14 @@ def row_limit(hardware: Hardware, problems: int, rows: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def plan(
+def choose_kernel(
     hardware: Hardware,
     function: str,
     element: str,
     dims: tuple[int, int],
     most_rows: int,
     modified: bool | None = None,
-) -> Plan:
+) -> TiledKernel:
     """Instantiate a tiled kernel for heads of ``(head_dim, value_dim)``."""
     file, kind = _KERNELS[function]
     for tiling, blocks in _candidates(kind, element, dims, most_rows):
@@ -124,24 +124,24 @@ def plan(
         arguments = ", ".join(str(x).lower() for x in (*tiling, size))
         flag = "" if modified is None else f", {str(modified).lower()}"
         kernel = Kernel(file, f"{function}<Tiling<{arguments}>{flag}>", size)
-        # Registers allow eight warps at the least.
-        slots = hardware.processors * min(resident, 8 // tiling.warps)
-        return Plan(tiling, kernel, slots)
+        # Even at 255 registers a thread, a multiprocessor holds eight warps.
+        wave_blocks = hardware.processors * min(resident, 8 // tiling.warps)
+        return TiledKernel(tiling, kernel, wave_blocks)
     raise DeclinedError(
         f"no tiles fit the GPU's {hardware.block_shared_bytes} bytes of shared memory"
     )
 
 
 def count_splits(
-    blocks: int, slots: int, choices: Iterable[int], merge_cost: float = 0
+    blocks: int, wave_blocks: int, choices: Iterable[int], merge_cost: float = 0
 ) -> int:
-    """Choose into how many to split each block, so that no wave runs half empty.
+    """Choose how many ways to split each block, so that no wave runs half empty.
 
     Costs are relative to that of the blocks' work on a full GPU. `choices` ascend.
     """
 
     def cost(splits: int) -> float:
-        return ceil_div(blocks * splits, slots) * slots / (blocks * splits)
+        return ceil_div(blocks * splits, wave_blocks) * wave_blocks / (blocks * splits)
 
     best, least = 1, cost(1)
     for splits in choices:
@@ -160,7 +160,7 @@ def _candidates(
         rounds = [(_DECODE_TILES, _DECODE_BLOCKS), (_DECODE_TILES[-1:], 1)]
     else:
         tiles = tuple(x for x in _TILES if x[0] * x[1] <= max(most_rows, 64))
-        if _ITEM_BYTES[element] == 2:  # Too little work between two barriers.
+        if _ITEM_BYTES[element] == 2:  # These do too little between two barriers.
             tiles = tuple(x for x in tiles if x[1:] != (32, 16))
         if kind == "indexer":
             tiles = tuple(x for x in tiles if INDEXER_RUN_COLUMNS % x[2] == 0)
@@ -201,11 +201,11 @@ def _shared_bytes(kind: Pass, tiling: Tiling) -> int:
     sum_item = max(item, 4)
     rows, step = tiling.rows, tiling.step
     q_row, v_row = tiling.width * item + 16, tiling.value_width * item + 16
-    facts = 4 * sum_item
+    row_stats = 4 * sum_item
     size = {
         "forward": rows * (q_row + 8) + 2 * step * (q_row + v_row),
-        "dq": (rows + 2 * step) * (q_row + v_row) + rows * (8 + facts),
-        "dkdv": (rows + 2 * step) * (q_row + v_row) + 2 * step * facts,
+        "dq": (rows + 2 * step) * (q_row + v_row) + rows * (8 + row_stats),
+        "dkdv": (rows + 2 * step) * (q_row + v_row) + 2 * step * row_stats,
         "indexer": (rows + 2 * step) * q_row + INDEXER_RUN_COLUMNS * sum_item,
     }[kind]
     if tiling.wide:

@@ -10,11 +10,9 @@ import numpy as np
 import pytest
 
 import portakern as pk
-from portakern_cupy import jobs as _arguments
-from portakern_cupy.launch import indexer as _indexer
-from portakern_cupy.launch import rope as _rope
-from portakern_cupy.launch import tiling as _tiling
-from portakern_cupy.runtime import source as _source
+from portakern_cupy import jobs
+from portakern_cupy.launch import indexer, rope, tiling
+from portakern_cupy.runtime import source
 from tests.backends.cupy import toolkit
 from tests.backends.cupy.emulator import GPUS, emulate
 
@@ -141,7 +139,7 @@ C_TYPES = {
 
 
 def claims_of_the_host():
-    for name, struct in vars(_arguments).items():
+    for name, struct in vars(jobs).items():
         if not (isinstance(struct, type) and hasattr(struct, "_fields_")):
             continue
         for field, kind in struct._fields_:
@@ -150,17 +148,17 @@ def claims_of_the_host():
             offset = getattr(struct, field).offset  # NVRTC has no constant offsetof.
             yield f"__INTADDR__(&(({name}*)0)->{field}) == {offset}"
         yield f"sizeof({name}) == {ctypes.sizeof(struct)}"
-    for dtype, code in _arguments.DTYPE_CODES.items():
+    for dtype, code in jobs.DTYPE_CODES.items():
         yield f"k{dtype.capitalize()} == {code}"
-    yield f"kRunColumns == {_tiling.INDEXER_RUN_COLUMNS}"
-    yield f"kRoundKeys == {_indexer._ROUND_KEYS}"
-    yield f"kBatchHeads == {_rope._BATCH_HEADS}"
+    yield f"kRunColumns == {tiling.INDEXER_RUN_COLUMNS}"
+    yield f"kRoundKeys == {indexer._ROUND_KEYS}"
+    yield f"kBatchHeads == {rope._BATCH_HEADS}"
 
 
 def test_structs_and_constants_match_the_host():
     seen = set()
     names = sorted(x.name for x in CSRC.iterdir() if x.name.endswith(".cu"))
-    lines = [line for name in names for line in _source._expand(name, seen)]
+    lines = [line for name in names for line in source._expand(name, seen)]
     claims = [f"static_assert({claim});" for claim in claims_of_the_host()]
     assert len(claims) > 200
     assert toolkit.compile_cubin(

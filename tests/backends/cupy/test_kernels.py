@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import portakern as pk
-from portakern_cupy.launch import forward as _forward
-from portakern_cupy.launch import indexer as _indexer
+from portakern_cupy.launch import forward, indexer
 from tests.backends.cupy.emulator import ORDERS, build, emulate
 from tests.support import cases
 from tests.support.accuracy import assert_same
@@ -24,7 +23,7 @@ from tests.support.checks import (
 from tests.support.targets import Target
 
 TILES = Shape((1,), 4, 2, 150, 215, 64)
-LEG = 4096  # kLegTerms in long_sum.cuh
+SEGMENT = 4096  # kSegmentTerms in long_sum.cuh
 
 
 def with_dim(dim, value_dim=None):
@@ -93,28 +92,28 @@ def test_more_splits_than_lanes(rng):
 
 
 def test_a_long_float32_result_stays_accurate_in_one_block(gpu, rng):
-    """In one leg it would be off by 2e-5."""
-    with mock.patch.object(_forward, "count_splits", return_value=1):
+    """In one segment it would be off by 2e-5."""
+    with mock.patch.object(forward, "count_splits", return_value=1):
         check_attention(gpu.target, *cases.qkv(rng, Shape((), 1, 1, 16, 2**19, 16)))
 
 
 def lopsided(length):
     """Terms of which one running float32 sum would keep only the first."""
     terms = np.full(length, 2.0**-25, np.float32)
-    terms[0], terms[1:LEG] = 1, 0
+    terms[0], terms[1:SEGMENT] = 1, 0
     return terms[:, None]
 
 
-def test_a_long_float32_dq_is_summed_in_legs(gpu, rng):
-    dout, q, k, v = cases.backward_inputs(rng, Shape((), 2, 1, 3, 3 * LEG + 9, 30))
+def test_a_long_float32_dq_is_summed_in_segments(gpu, rng):
+    dout, q, k, v = cases.backward_inputs(rng, Shape((), 2, 1, 3, 3 * SEGMENT + 9, 30))
     q[...], k[...], v[...] = 0, lopsided(k.shape[-2]), 0  # dlse alone makes dq.
-    options = {"key_range": (0, np.full(3, 3 * LEG + 5)), "dlse": np.ones((2, 3))}
+    options = {"key_range": (0, np.full(3, 3 * SEGMENT + 5)), "dlse": np.ones((2, 3))}
     check_backward(gpu.target, dout, q, k, v, **options)
 
 
 @pytest.mark.parametrize(("heads", "cache"), [(1, "f4"), (2, "f4"), (1, "f8")])
-def test_long_float32_dk_and_dv_are_summed_in_legs(gpu, rng, heads, cache):
-    shape = Shape((), heads, 1, 3 * LEG + 9, 3, 30)
+def test_long_float32_dk_and_dv_are_summed_in_segments(gpu, rng, heads, cache):
+    shape = Shape((), heads, 1, 3 * SEGMENT + 9, 3, 30)
     dout, q, k, v = cases.backward_inputs(rng, shape)
     q[...], k[...], dout[...] = 1, 0, lopsided(shape.q_len)
     check_backward(gpu.target, dout, q, k.astype(cache), v.astype(cache))
@@ -122,13 +121,16 @@ def test_long_float32_dk_and_dv_are_summed_in_legs(gpu, rng, heads, cache):
 
 
 @pytest.mark.parametrize("splits", [1, 2])
-def test_float32_legs_follow_a_rising_peak(gpu, rng, splits):
-    """Some rows see nothing in the first leg. The result is a strided view."""
-    q, k, v = cases.qkv(rng, Shape((1,), 2, 1, 3, 5 * LEG + 9, 30))
-    q[..., 0], k[..., 0] = 1, np.arange(k.shape[-2]) // (LEG - 99) * 13
-    options = {"key_range": ([[0, LEG + 50, 3 * LEG]], None), "sinks": [1.0, 20.0]}
+def test_float32_segments_follow_a_rising_row_max(gpu, rng, splits):
+    """Some rows see nothing in the first segment. The result is a strided view."""
+    q, k, v = cases.qkv(rng, Shape((1,), 2, 1, 3, 5 * SEGMENT + 9, 30))
+    q[..., 0], k[..., 0] = 1, np.arange(k.shape[-2]) // (SEGMENT - 99) * 13
+    options = {
+        "key_range": ([[0, SEGMENT + 50, 3 * SEGMENT]], None),
+        "sinks": [1.0, 20.0],
+    }
     out = gpu.target.put(np.zeros((1, 2, 3, 60), np.float32))[..., ::-2]
-    with mock.patch.object(_forward, "count_splits", return_value=splits):
+    with mock.patch.object(forward, "count_splits", return_value=splits):
         expected, _ = check_attention(gpu.target, q, k, v, **options)
         pk.attention(*map(gpu.target.put, (q, k, v)), **options, out=out)
     assert_same(gpu.target.get(out), expected)
@@ -182,7 +184,7 @@ def test_nan_in_gaps_inside_tiles(gpu, rng, dtype, by):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("rise", [1, 8, -8])
 def test_scores_that_keep_rising_or_falling(gpu, rng, dtype, rise):
-    """The softmax's reference lags behind the peak, and must catch up in time."""
+    """row_max lags behind the true maximum, and must catch up in time."""
     q, k, _ = cases.indexer_inputs(rng, with_dim(32), dtype)  # Products are exact.
     q[..., 0], k[..., 0] = 1, np.arange(k.shape[-2]) * rise
     check_attention(gpu.target, q, k, cases.normal(rng, k.shape, dtype), scale=1 / 16)
@@ -208,7 +210,7 @@ def test_indexer_padding_spares_an_infinite_key(gpu):
 def test_indexer_in_chunks(gpu, rng, rows, option):
     shape = Shape((3,), 4, 2, 20, 140, 32)
     options = cases.range_options(rng, shape)[option]
-    with mock.patch.object(_indexer, "WORKSPACE_BYTES", rows * 16 * 4):
+    with mock.patch.object(indexer, "WORKSPACE_BYTES", rows * 16 * 4):
         check_indexer(
             gpu.target, *cases.indexer_inputs(rng, shape, "float16"), 5, **options
         )

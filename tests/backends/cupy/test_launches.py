@@ -13,11 +13,9 @@ import pytest
 import portakern as pk
 import portakern_cupy
 from portakern._contract import LOWEST, DeclinedError
-from portakern_cupy import jobs as _arguments
-from portakern_cupy.launch import indexer as _indexer
-from portakern_cupy.launch import operands as _operands
-from portakern_cupy.launch import tiling as _tiling
-from portakern_cupy.runtime import job as _job
+from portakern_cupy import jobs
+from portakern_cupy.launch import indexer, operands, tiling
+from portakern_cupy.runtime import queue
 from tests.backends.cupy import toolkit
 from tests.backends.cupy.emulator import GPUS, emulate
 from tests.backends.cupy.targets import has_gpu
@@ -68,7 +66,7 @@ def test_split_workspace_does_not_grow_with_the_cache(h100, q_len):
 def test_indexer_workspace_is_bounded(h100):
     q, k = halves(h100, (2, 64, 1024, 128), (2, 1, 131072, 128))
     indices = pk.lightning_indexer(q, k, q[..., 0], 2048)
-    assert sum(h100.allocations) - indices.nbytes <= _indexer.WORKSPACE_BYTES
+    assert sum(h100.allocations) - indices.nbytes <= indexer.WORKSPACE_BYTES
 
 
 def test_q_and_k_share_one_launch_in_place(h100):
@@ -86,11 +84,11 @@ def test_q_and_k_share_one_launch_in_place(h100):
 def test_every_head_size_has_tiles(gpu, element):
     hardware, dims = GPUS[gpu], (1, 33, 72, 100, 128, 160, 256, 257, 576, 577, 5000)
     for function, pair, rows, modified in itertools.product(
-        _tiling._KERNELS, itertools.product(dims, dims), (16, 64, 128), (False, True)
+        tiling._KERNELS, itertools.product(dims, dims), (16, 64, 128), (False, True)
     ):
-        chosen = _tiling.plan(hardware, function, element, pair, rows, modified)
+        chosen = tiling.choose_kernel(hardware, function, element, pair, rows, modified)
         assert chosen.kernel.shared_bytes <= hardware.block_shared_bytes
-        assert chosen.slots >= hardware.processors
+        assert chosen.wave_blocks >= hardware.processors
 
 
 @pytest.mark.parametrize(
@@ -148,7 +146,7 @@ def test_a_missing_compiler_falls_back_with_the_cure(h100):
 def test_unaligned_elements_never_reach_a_kernel(h100):
     raw = h100.untouched((33,), np.uint8)
     with pytest.raises(DeclinedError, match="not aligned"):
-        _operands.tensor(raw[1:].view(np.float32), "d")
+        operands.tensor(raw[1:].view(np.float32), "d")
 
 
 def test_old_gpus_are_declined(h100):
@@ -188,11 +186,11 @@ def test_the_real_cupy_takes_the_argument_struct():
         null = Function.__new__(Function)
         null((1,), (32,), (argument,), shared_mem=0, stream=SimpleNamespace(ptr=0))
 
-    arguments = _arguments.AttentionArguments()
+    arguments = jobs.AttentionJob()
     with pytest.raises(TypeError, match="Unsupported type"):
         launch(arguments)
     with pytest.raises(RuntimeError, match=r"cudaError|CUDA_ERROR"):
-        launch(_job.by_value(arguments))
+        launch(queue.by_value(arguments))
 
 
 def test_real_cupy_arrays_are_described_and_viewed_as_the_stand_ins_are():
@@ -206,10 +204,10 @@ def test_real_cupy_arrays_are_described_and_viewed_as_the_stand_ins_are():
     memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.size, host, 0)
     start, strides = cupy.cuda.MemoryPointer(memory, 1024), (0, -256, 64, 2)
     x = cupy.ndarray((2, 3, 4, 8), ml_dtypes.bfloat16, start, strides)
-    described = _operands.tensor(LIBRARY.swap_axes(x, 1, 2))
+    described = operands.tensor(LIBRARY.swap_axes(x, 1, 2))
     assert described.data == host.ctypes.data + 1024
     assert (described.head_stride, described.seq_stride) == (64, -256)
-    assert described.dtype == _arguments.DTYPE_CODES["bfloat16"]
+    assert described.dtype == jobs.DTYPE_CODES["bfloat16"]
     assert LIBRARY.footprint(x).strides == strides
     assert _as_bytes(x[..., ::2]).strides == (0, -256, 64, 4, 1)
 

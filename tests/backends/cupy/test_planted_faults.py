@@ -38,8 +38,8 @@ def expected():
 LAST_STEP = """
     add_weighted_rows(sums, logits, shared.v[stage]);
     if (long_sum.step()) {
-      long_sum.set_aside(sums, destination(), softmax.fading());
-      softmax.set_aside();
+      long_sum.save(sums, destination(), softmax.rescale());
+      softmax.save();
     }"""
 
 RACES = {
@@ -57,7 +57,7 @@ RACES = {
     ),
     "no warp barrier": ("__syncwarp(); const Row row", "const Row row"),
     "shared memory never written": (
-        "load_tile<kThreads>(shared.q, call.q, 0, shape.head_dim, queries);",
+        "load_tile<kThreads>(shared.q, job.q, 0, shape.head_dim, queries);",
         "",
     ),
 }

@@ -10,7 +10,6 @@ import array_api_compat.numpy
 import numpy as np
 
 from portakern import _libraries
-from portakern_cupy.runtime import gpu as _gpu
 from portakern_cupy.runtime.gpu import Hardware
 from tests.backends.cupy import toolkit
 from tests.backends.cupy.emulator import build, memory
@@ -123,7 +122,7 @@ class Launch(NamedTuple):
 
 class RawKernel:
     def __init__(self, machine, source, name):
-        self._machine, self._source, self._name = machine, source, name
+        self._machine, self.source, self._name = machine, source, name
         self.max_dynamic_shared_size_bytes = 48 * 1024
 
     def __call__(self, grid, block, arguments, *, shared_mem=0):
@@ -137,11 +136,11 @@ class RawKernel:
         turn = next(machine.turns)
         order = machine.order or build.ORDERS[turn % len(build.ORDERS)]
         machine.launches.append(
-            Launch(self._name, blocks, threads, self._source, struct.nbytes)
+            Launch(self._name, blocks, threads, self.source, struct.nbytes)
         )
         if machine.dry:
             return
-        source, ends = machine.edit(self._source), machine.ends or blocks
+        source, ends = machine.edit(self.source), machine.ends or blocks
         watch = machine.watch_banks and "Tiling" in self._name
         rest = threads, struct.tobytes(), shared_mem, order, turn, watch
         if blocks <= 2 * ends:
@@ -212,8 +211,8 @@ def emulate(gpu="H100", processors=FEW_PROCESSORS):
 
     machine = Machine(GPUS[gpu]._replace(processors=processors or GPUS[gpu].processors))
     with (
-        mock.patch.object(_gpu, "import_cupy", return_value=machine),
-        mock.patch.object(_gpu, "_gpus", {}),
+        mock.patch("portakern_cupy.runtime.gpu.import_cupy", return_value=machine),
+        mock.patch("portakern_cupy.runtime.gpu._gpus", {}),
         mock.patch.object(DeviceArray, "device", machine.device),
         mock.patch.dict(_libraries.BY_TYPE, {DeviceArray: Adapter(Namespace())}),
     ):

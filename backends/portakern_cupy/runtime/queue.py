@@ -21,12 +21,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def by_value(arguments: Structure) -> Array:
+def by_value(job: Structure) -> Array:
     """CuPy refuses ctypes, but passes a NumPy array of one element by value."""
-    return np.ndarray(1, f"V{sizeof(arguments)}", memoryview(arguments))
+    return np.ndarray(1, f"V{sizeof(job)}", memoryview(job))
 
 
-class Job:
+class LaunchQueue:
     """Collects launches, and starts them on the current stream when its block ends.
 
     By then every kernel is compiled, so a call that declines has written nothing.
@@ -52,29 +52,23 @@ class Job:
             self._device.__exit__(kind, *details)
 
     def _start(self) -> None:
-        for function, blocks, threads, arguments, shared_bytes in self._launches:
-            struct = by_value(arguments)
+        for function, blocks, threads, job, shared_bytes in self._launches:
+            struct = by_value(job)
             function((blocks,), (threads,), (struct,), shared_mem=shared_bytes)
 
-    def launch(
-        self, kernel: Kernel, blocks: int, threads: int, arguments: Structure
-    ) -> None:
+    def launch(self, kernel: Kernel, blocks: int, threads: int, job: Structure) -> None:
         """Add a launch. Grids are flat, since only their x axis passes 65,535."""
         if blocks > _MOST_BLOCKS:
             raise DeclinedError(
                 f"it needs {blocks} blocks, more than a grid holds; split the batch"
             )
         function = self._gpu.load(kernel)
-        self._launches.append(
-            (function, blocks, threads, arguments, kernel.shared_bytes)
-        )
+        self._launches.append((function, blocks, threads, job, kernel.shared_bytes))
 
-    def launch_threads(
-        self, kernel: Kernel, threads: int, arguments: Structure
-    ) -> None:
-        """Add a launch of a kernel that has no use for blocks."""
+    def launch_threads(self, kernel: Kernel, threads: int, job: Structure) -> None:
+        """Add a launch of a kernel that indexes by thread, whatever the block size."""
         blocks = ceil_div(threads, _FLAT_BLOCK_THREADS)
-        self.launch(kernel, blocks, _FLAT_BLOCK_THREADS, arguments)
+        self.launch(kernel, blocks, _FLAT_BLOCK_THREADS, job)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         array = self._gpu.cupy.empty(shape, dtype)

@@ -1,0 +1,24 @@
+// Each query's lse, delta and key range, for the backward kernels.
+#pragma once
+
+#include "key_range.cuh"
+
+// In whole 16-byte chunks, so that it streams in beside the tiles.
+template <class S>
+struct alignas(16) RowStats {
+  S lse, delta;
+  Span keys;
+};
+
+// Starts an asynchronous copy. An absent query gets zeros, and so sees no key.
+template <int kRows, class S, class RowAt>
+DEVICE void fetch_row_stats(RowStats<S>* row_stats, const Tensor& source,
+                            RowAt row_at) {
+  if (threadIdx.x >= kRows) return;
+  const Row row = row_at(source, threadIdx.x);
+  char* target = reinterpret_cast<char*>(row_stats + threadIdx.x);
+#pragma unroll
+  for (int offset = 0; offset < sizeof(RowStats<S>); offset += 16) {
+    ptx::copy_async(target + offset, row.address + offset, row.present);
+  }
+}
