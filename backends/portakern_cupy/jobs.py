@@ -59,8 +59,8 @@ class AttentionJob(Structure):
 class SparseJob(Structure):
     _fields_ = _fields(
         (ForwardJob, "forward"),
+        (Scoring, "scoring"),
         (Tensor, "indices"),
-        (c_double, "scale"),
         (c_int32, "slots"),
     )
 

@@ -154,44 +154,17 @@ struct KeyGradientShared {
   RowStats<Acc<T>> row_stats[2][Tiles::kStep];
 };
 
-// RangedKeys::score for logits whose rows are keys and whose columns are queries.
-// Returns whether any of them may be hidden.
-template <bool kModified, class Tiles, class Logits>
-DEVICE bool score_transposed(Logits& logits, Logits& dlogits, const Scoring& scoring,
-                             const TokenRows& queries, int first_key,
-                             KeyGradientShared<Tiles>& shared, int stage) {
-  using S = typename Logits::Element;
-  const auto* row_stats = shared.row_stats[stage];
-  const Tensor& mask = scoring.mask;
-  if constexpr (kModified) {
-    scale_and_cap(logits, scoring,
-                  [&](int r, int c, S derivative) { dlogits.at[r][c] *= derivative; });
-  }
-  bool edge = kModified && mask.data;
+// Whether a mask or a range may hide one of `keys` from one of a tile's queries.
+template <bool kModified, int kQueries, class S>
+DEVICE bool is_edge(const Scoring& scoring, const RowStats<S>* row_stats, Span keys) {
+  bool edge = kModified && scoring.mask.data;
 #pragma unroll
-  for (int c = 0; c < Tiles::kStep; c += kWarpSize / 2) {
-    // With a query for each lane, two lanes would meet in every bank.
-    const Span keys = row_stats[c + lane_id() / 2].keys;
-    edge |= !keys.covers({first_key, first_key + Tiles::kRows});
+  for (int c = 0; c < kQueries; c += kWarpSize / 2) {
+    // Two lanes share a query. With one each, their reads would conflict in the banks.
+    const Span visible = row_stats[c + lane_id() / 2].keys;
+    edge |= !visible.covers(keys);
   }
-  if (!__any_sync(kAllLanes, edge)) return false;
-
-  logits.for_each([&](int r, int c, S& x) {
-    if (!row_stats[logits.column(c)].keys.has(first_key + logits.row(r)))
-      x = -infinity<S>();
-  });
-  if (kModified && mask.data) {
-    const char* corner = queries(mask, logits.column(0)).address +
-                         (first_key + logits.row(0)) * mask.dim_stride;
-    apply_mask(logits, mask, [&](int r, int c) {
-      return corner + 8 * r * mask.dim_stride +
-             Logits::column_offset(c) * mask.seq_stride;
-    });
-  }
-  if (scoring.has_gaps()) {
-    shared.gaps.clear_unseen(logits, shared.q[stage], shared.dout[stage]);
-  }
-  return true;
+  return __any_sync(kAllLanes, edge);
 }
 
 // Keys are resident, and the queries that see them stream past, one head after another.
@@ -201,7 +174,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   using S = Acc<typename Tiles::Element>;
   using Logits = Fragment<S, Tiles::kWarpRows, Tiles::kStep>;
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
-  static_assert(kStep <= kThreads, "a thread fetches one query's row_stats");
+  static_assert(kStep <= kThreads, "a thread fetches one query's RowStats");
   auto& shared = Tiles::template shared<KeyGradientShared<Tiles>>();
   const Shape& shape = job.shape;
 
@@ -257,10 +230,21 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     shared.overflow.add(dlogits, job.v, keys, job.dout, queries, held, shape.value_dim);
     dlogits.for_each(
         [&](int, int c, S& x) { x -= row_stats[dlogits.column(c)].delta; });
-    const bool edge = score_transposed<kModified>(logits, dlogits, job.scoring, queries,
-                                                  first_key, shared, stage);
+    // Here rows are keys and columns are queries.
+    const auto coordinates = [&](int r, int c) -> Coordinates {
+      const int key = first_key + Logits::row(r), column = Logits::column(c);
+      const Span visible = row_stats[column].keys;
+      return {batch, queries.head, queries.tokens.start + column, key,
+              visible.has(key)};
+    };
+    const bool edge = is_edge<kModified, kStep>(job.scoring, row_stats,
+                                                {first_key, first_key + Tiles::kRows});
+    score<kModified>(
+        logits, job.scoring, coordinates, edge,
+        [&](int r, int c, S derivative) { dlogits.at[r][c] *= derivative; },
+        [&] { shared.gaps.clear_unseen(logits, shared.q[stage], shared.dout[stage]); });
     live_rows |=
-        differentiate(logits, dlogits, kModified ? S(1) : S(job.scoring.scale), edge,
+        differentiate(logits, dlogits, pending_scale<kModified, S>(job.scoring), edge,
                       [&](int, int c) { return row_stats[logits.column(c)].lse; });
     add_weighted_rows(dv, logits, shared.dout[stage], v_slice.first_in_tile());
     add_weighted_rows(dk, dlogits, shared.q[stage], k_slice.first_in_tile());

@@ -30,8 +30,7 @@ struct TokenRows {
   }
 };
 
-// kModified is for calls with a mask, a cap or a scale that is not plainly positive.
-// Without it, q . k stays unscaled, and the softmax applies `pending_scale`.
+// The keys in the ranges of a block's queries. For kModified, see `score`.
 template <class Tiles, bool kModified>
 class RangedKeys {
  public:
@@ -62,7 +61,7 @@ class RangedKeys {
   }
 
   DEVICE Span span() const { return seen_by_some_; }
-  DEVICE S pending_scale() const { return kModified ? S(1) : S(scoring_.scale); }
+  DEVICE S pending_scale() const { return ::pending_scale<kModified, S>(scoring_); }
   DEVICE TokenRows rows(Span keys) const {
     return {queries_.batch, queries_.kv_head, keys};
   }
@@ -77,33 +76,20 @@ class RangedKeys {
   template <class Logits, class TileType, class OnDerivative>
   DEVICE void score(Logits& logits, int first, TileType& next_operand,
                     OnDerivative on_derivative) const {
-    if constexpr (kModified) scale_and_cap(logits, scoring_, on_derivative);
-    if (!is_edge(first)) return;
-    const int lane_first = first + logits.column(0);
-    logits.for_each([&](int r, int c, S& x) {
-      const Span keys = shared_.keys_of_row[logits.row(r)];
-      const Span mine = {keys.start - lane_first, keys.stop - lane_first};
-      if (!mine.has(Logits::column_offset(c))) x = -infinity<S>();
-    });
-    if (kModified && scoring_.mask.data) mask(logits, first);
-    if (scoring_.has_gaps()) shared_.gaps.clear_unseen(logits, next_operand);
+    const auto coordinates = [&](int r, int c) -> Coordinates {
+      const int lane_first = first + Logits::column(0);
+      const int row = Logits::row(r), offset = Logits::column_offset(c);
+      // Shifting the range once for each row leaves a constant to compare with.
+      const Span keys = shared_.keys_of_row[row];
+      const Span offsets = {keys.start - lane_first, keys.stop - lane_first};
+      return {queries_.batch, queries_.head(row), queries_.token(row),
+              lane_first + offset, offsets.has(offset)};
+    };
+    ::score<kModified>(logits, scoring_, coordinates, is_edge(first), on_derivative,
+                       [&] { shared_.gaps.clear_unseen(logits, next_operand); });
   }
 
  private:
-  template <class Logits>
-  DEVICE void mask(Logits& logits, int first) const {
-    const Tensor& mask = scoring_.mask;
-    const char* rows[Logits::kLaneRows];
-#pragma unroll
-    for (int r = 0; r < Logits::kLaneRows; ++r) {
-      rows[r] = queries_(mask, logits.row(r)).address +
-                (first + logits.column(0)) * mask.dim_stride;
-    }
-    apply_mask(logits, mask, [&](int r, int c) {
-      return rows[r] + Logits::column_offset(c) * mask.dim_stride;
-    });
-  }
-
   const Scoring& scoring_;
   const QueryRows& queries_;
   Shared& shared_;

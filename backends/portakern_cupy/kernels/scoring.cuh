@@ -18,7 +18,12 @@ DEVICE bool is_hidden(S logit) {
   return logit == -infinity<S>();
 }
 
-// Scales and caps. on_derivative(r, c, derivative) is told the cap's derivative.
+// Which logit an element of a fragment is. A row of a fragment has one batch and head.
+struct Coordinates {
+  int batch, head, query, key;
+  bool in_range;  // The key is in the query's range, and neither is padding.
+};
+
 template <class Logits, class OnDerivative>
 DEVICE void scale_and_cap(Logits& logits, const Scoring& scoring,
                           OnDerivative on_derivative) {
@@ -42,14 +47,23 @@ constexpr double kLowest = kSame<T, float16>    ? -65504.0
                            : kSame<T, float32>  ? -3.4028234663852886e38
                                                 : -1.7976931348623157e308;
 
-// Reads the mask at entry_at(r, c), but only where the logit is not hidden yet. Hiding
-// whatever is out of range first therefore keeps the reads inside the mask.
-template <class Logits, class EntryAt>
-DEVICE void apply_mask(Logits& logits, const Tensor& mask, EntryAt entry_at) {
+// Reads the mask only where the logit is not hidden yet. Hiding whatever is out of
+// range first therefore keeps the reads inside the mask.
+template <class Logits, class CoordinatesAt>
+DEVICE void apply_mask(Logits& logits, const Tensor& mask, CoordinatesAt coordinates) {
   using S = typename Logits::Element;
+  // Distances from a row's first element are constants, which saves multiplications.
+  const auto entry_at = [&](int r, int c) {
+    const Coordinates first = coordinates(r, 0), at = coordinates(r, c);
+    const char* base =
+        mask.row(first.batch, first.head, first.query) + first.key * mask.dim_stride;
+    return base + (at.query - first.query) * mask.seq_stride +
+           (at.key - first.key) * mask.dim_stride;
+  };
   if (mask.dtype == kBool) {
     logits.for_each([&](int r, int c, S& x) {
-      const bool attends = !is_hidden(x) && load<unsigned char>(entry_at(r, c));
+      const char* entry = entry_at(r, c);
+      const bool attends = !is_hidden(x) && load<unsigned char>(entry);
       x = attends ? x : -infinity<S>();
     });
     return;
@@ -57,11 +71,40 @@ DEVICE void apply_mask(Logits& logits, const Tensor& mask, EntryAt entry_at) {
   with_float_type(mask.dtype, [&](auto stored) {
     using T = decltype(stored);
     logits.for_each([&](int r, int c, S& x) {
-      const Acc<T> bias =
-          is_hidden(x) ? -infinity<Acc<T>>() : Acc<T>(load<T>(entry_at(r, c)));
+      const char* entry = entry_at(r, c);
+      const Acc<T> bias = is_hidden(x) ? -infinity<Acc<T>>() : Acc<T>(load<T>(entry));
       x = bias <= Acc<T>(kLowest<T>) ? -infinity<S>() : x + S(bias);
     });
   });
+}
+
+// Turns a tile of q . k into logits. Every attention kernel scores through this.
+//
+// coordinates(r, c) says which logit logits.at[r][c] is. `edge` may be false only if
+// all are in range and there is no mask. on_derivative(r, c, derivative) is given the
+// softcap's derivative, if there is a cap. on_gaps() runs last, if the tile needs a
+// GapFilter; testing that again in the caller makes the largest tiles spill.
+//
+// kModified is for calls with a mask, a cap, or a scale that is not plainly positive.
+// Other calls save a multiplication: their exp applies the scale, see pending_scale.
+template <bool kModified, class Logits, class CoordinatesAt, class OnDerivative,
+          class OnGaps>
+DEVICE void score(Logits& logits, const Scoring& scoring, CoordinatesAt coordinates,
+                  bool edge, OnDerivative on_derivative, OnGaps on_gaps) {
+  using S = typename Logits::Element;
+  if constexpr (kModified) scale_and_cap(logits, scoring, on_derivative);
+  if (!edge) return;
+  logits.for_each([&](int r, int c, S& x) {
+    if (!coordinates(r, c).in_range) x = -infinity<S>();
+  });
+  if (kModified && scoring.mask.data) apply_mask(logits, scoring.mask, coordinates);
+  if (scoring.has_gaps()) on_gaps();
+}
+
+// The factor that the results of `score` still need.
+template <bool kModified, class S>
+DEVICE S pending_scale(const Scoring& scoring) {
+  return kModified ? S(1) : S(scoring.scale);
 }
 
 // A weight of zero does not stop a NaN. So rows of a streamed tile whose column of

@@ -1,53 +1,56 @@
 // Attention over listed keys. A block's rows are query heads of one token, because
-// only they share a list.
+// only they share a list. Its Scoring has only a scale: no mask, cap or key range.
 #include "forward.cuh"
 
 struct SparseJob {
   ForwardJob forward;
+  Scoring scoring;
   Tensor indices;
-  double scale;
   int slots;
 };
 
 // To the forward pass, slot i of the list is key i.
-template <class Tiles>
+template <class Tiles, bool kModified>
 class ListedKeys {
  public:
   using S = Acc<typename Tiles::Element>;
   struct Shared {};
 
-  DEVICE ListedKeys(const SparseJob& job, const ForwardBlock& block, int token)
+  DEVICE ListedKeys(const SparseJob& job, const QueryRows& queries)
       : job_(job),
-        block_(block),
-        list_(job.indices.row(block.batch, block.kv_head, token)) {}
+        queries_(queries),
+        list_(job.indices.row(queries.batch, queries.kv_head, queries.token(0))) {}
 
   DEVICE Span span() const { return {0, job_.slots}; }
-  DEVICE S pending_scale() const { return 1; }
+  DEVICE S pending_scale() const { return ::pending_scale<kModified, S>(job_.scoring); }
 
   // Slots that name no key are not read, so they need no gap filter.
   DEVICE auto rows(Span slots) const {
     return [this, slots](const Tensor& tensor, int r) {
       const int64 key = key_in(slots.start + r);
       const bool present = key >= 0 && key < job_.forward.shape.kv_len;
-      return Row{tensor.row(block_.batch, block_.kv_head, present ? key : 0), present};
+      return Row{tensor.row(queries_.batch, queries_.kv_head, present ? key : 0),
+                 present};
     };
   }
 
+  // An index of kv_len or more makes its logits NaN.
   template <class Logits, class TileType, class OnDerivative>
-  DEVICE void score(Logits& logits, int first, TileType&, OnDerivative) const {
-    const S scale = S(job_.scale);
+  DEVICE void score(Logits& logits, int first, TileType&,
+                    OnDerivative on_derivative) const {
+    int64 keys[Logits::kLaneColumns];
 #pragma unroll
-    for (int c = 0; c < Logits::kLaneColumns; ++c) {
-      const int64 key = key_in(first + logits.column(c));
-      const bool beyond = key >= job_.forward.shape.kv_len;
-#pragma unroll
-      for (int r = 0; r < Logits::kLaneRows; ++r) {
-        S& x = logits.at[r][c];
-        x = key < 0  ? -infinity<S>()
-            : beyond ? not_a_number<S>()
-                     : rounded_product(x, scale);
-      }
-    }
+    for (int c = 0; c < Logits::kLaneColumns; ++c)
+      keys[c] = key_in(first + Logits::column(c));
+    logits.for_each([&](int, int c, S& x) {
+      if (keys[c] >= job_.forward.shape.kv_len) x = not_a_number<S>();
+    });
+    const auto coordinates = [&](int r, int c) -> Coordinates {
+      const int row = Logits::row(r);
+      return {queries_.batch, queries_.head(row), queries_.token(row), int(keys[c]),
+              keys[c] >= 0};
+    };
+    ::score<kModified>(logits, job_.scoring, coordinates, true, on_derivative, [] {});
   }
 
  private:
@@ -58,14 +61,14 @@ class ListedKeys {
   }
 
   const SparseJob& job_;
-  const ForwardBlock& block_;
+  const QueryRows& queries_;
   const char* list_;
 };
 
-template <class Tiles>
+template <class Tiles, bool kModified>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     sparse_attention(const __grid_constant__ SparseJob job) {
-  using Keys = ListedKeys<Tiles>;
+  using Keys = ListedKeys<Tiles, kModified>;
   auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys>>();
   const ForwardJob& forward = job.forward;
   const ForwardBlock block(forward);
@@ -76,5 +79,5 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
                              block.kv_head,
                              group,
                              {token * group + first_head, (token + 1) * group}};
-  attend<Tiles>(forward, block, queries, Keys(job, block, token), shared);
+  attend<Tiles>(forward, block, queries, Keys(job, queries), shared);
 }

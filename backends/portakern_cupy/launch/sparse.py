@@ -1,10 +1,15 @@
 """Launch sparse attention."""
 
 from portakern._contract import Results, SparseCall
-from portakern_cupy.jobs import SparseJob
+from portakern_cupy.jobs import Scoring, SparseJob
 from portakern_cupy.launch.forward import attend
 from portakern_cupy.launch.operands import check_lengths, shape_of, tensor
-from portakern_cupy.launch.tiling import choose_kernel, row_limit, tile_element
+from portakern_cupy.launch.tiling import (
+    choose_kernel,
+    is_plain_scale,
+    row_limit,
+    tile_element,
+)
 from portakern_cupy.runtime.queue import LaunchQueue, ceil_div
 
 
@@ -20,6 +25,7 @@ def sparse_attention(call: SparseCall) -> Results:
             tile_element(queue.hardware, call.q, call.k),
             (shape.head_dim, shape.value_dim),
             row_limit(queue.hardware, lists, shape.group),
+            not is_plain_scale(call.scale),
         )
         indices = tensor(call.indices)
         return attend(
@@ -29,5 +35,7 @@ def sparse_attention(call: SparseCall) -> Results:
             chosen,
             row_tiles=shape.q_len * ceil_div(shape.group, chosen.tiling.rows),
             keys=slots,
-            complete=lambda forward: SparseJob(forward, indices, call.scale, slots),
+            complete=lambda forward: SparseJob(
+                forward, Scoring(scale=call.scale), indices, slots
+            ),
         )

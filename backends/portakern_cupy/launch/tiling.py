@@ -87,9 +87,13 @@ def tile_element(hardware: Hardware, lead: Array, *others: Array) -> str:
     return sum_dtype(dtype)
 
 
+def is_plain_scale(scale: float) -> bool:
+    return 1e-20 < scale < 1e20
+
+
 def is_modified(scoring: Scoring) -> bool:
     """Say whether logits are more than products times an ordinary positive scale."""
-    plain_scale = 1e-20 < scoring.scale < 1e20
+    plain_scale = is_plain_scale(scoring.scale)
     return scoring.mask is not None or scoring.softcap is not None or not plain_scale
 
 
