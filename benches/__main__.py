@@ -17,7 +17,16 @@ from benches.harness.timing import QUICK, THOROUGH, format_seconds
 from benches.report.tables import terminal_line
 
 # Each is a module with a function `run`.
-SECTIONS = ("targets", "startup", "memory", "agreement", "model", "scaling", "sweep")
+SECTIONS = (
+    "targets",
+    "workloads",
+    "startup",
+    "memory",
+    "agreement",
+    "model",
+    "scaling",
+    "sweep",
+)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

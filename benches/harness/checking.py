@@ -8,6 +8,7 @@ from benches.harness.workload import Array, Workload
 from portakern._selfcheck.runner import TOLERANCES, row_error
 
 INDEX_AGREEMENT = 0.999
+PEER_LENIENCY = 4  # Peers may round between steps; they need only mean the same.
 _GRADIENT_FACTOR = 3
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import portakern as pk
 from benches.harness import machine
-from benches.harness.checking import check
+from benches.harness.checking import PEER_LENIENCY, check
 from benches.harness.section import Row, Settings
 from benches.harness.timing import Timing, one_turn, settle, take_turns
 from benches.harness.workload import Array, Inputs, Workload
@@ -15,7 +15,6 @@ from benches.peers.base import to_numpy
 
 OURS = "portakern"
 _PROBE = "probe"
-_PEER_LENIENCY = 4  # Peers may round between steps; they need only mean the same.
 _OUT_OF_THE_RUNNING = 2.5  # times the fastest peer, in a trial turn
 
 
@@ -25,6 +24,8 @@ class Case(NamedTuple):
     target: float  # the fastest peer's time over ours
     limit: Literal["FMA", "read", "copy"] = "FMA"
     threads: int | None = None  # None is all of them
+    share_target: float | None = None  # of the limit, needed as well as `target`
+    share_suffices: bool = False  # Either of the two will do.
 
 
 def race(case: Case, settings: Settings) -> Row:
@@ -36,6 +37,8 @@ def race(case: Case, settings: Settings) -> Row:
             "workload": asdict(case.work),
             "threads": threads,
             "target": case.target,
+            "share_target": case.share_target,
+            "share_suffices": case.share_suffices,
             "limit": case.limit,
         } | _measure(case, settings)
 
@@ -69,15 +72,19 @@ def _measure(case: Case, settings: Settings) -> Row:
     else:
         amount = streamed * (2 if case.limit == "copy" else 1)
         peak = amount / timings.pop(_PROBE).median
-    fastest = min(timings, key=timings.__getitem__, default=None)
+    # The peak is in FLOP/s or bytes/s.
+    limit = {"peak": peak, "share": amount / timing.median / peak}
+    return compare(timing, timings) | limit
+
+
+def compare(ours: Timing, peers: dict[str, Timing]) -> Row:
+    fastest = min(peers, key=peers.__getitem__, default=None)
     return {
-        "seconds": timing.median,
-        "spread": timing.spread,
-        "peers": {name: each._asdict() for name, each in timings.items()},
+        "seconds": ours.median,
+        "spread": ours.spread,
+        "peers": {name: each._asdict() for name, each in peers.items()},
         "fastest_peer": fastest,
-        "speedup": timings[fastest].median / timing.median if fastest else None,
-        "peak": peak,  # FLOP/s or bytes/s
-        "share": amount / timing.median / peak,
+        "speedup": peers[fastest].median / ours.median if fastest else None,
     }
 
 
@@ -90,7 +97,7 @@ def _shortlist(
     peers = BY_OPERATION[work.operation].peers(work, inputs)
     trials = {}
     for name, peer in peers.items():
-        check(name, work, peer.unpack(peer.call()), expected, _PEER_LENIENCY)
+        check(name, work, peer.unpack(peer.call()), expected, PEER_LENIENCY)
         settle()
         trials[name] = Timing.of([one_turn(peer.call, settings.effort.turn_seconds)])
     cutoff = _OUT_OF_THE_RUNNING * min(trials.values()).median

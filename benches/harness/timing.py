@@ -3,10 +3,14 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 _LONGEST_PAUSE = 0.4
 _NAP = 0.01
+
+Turn: TypeAlias = Callable[[float], float]
+"""Keeps calling for about this many seconds, and returns the seconds per call."""
 
 
 class Effort(NamedTuple):
@@ -14,6 +18,10 @@ class Effort(NamedTuple):
 
     rounds: int
     turn_seconds: float
+
+    def in_short_turns(self) -> "Effort":
+        """Cut finer for calls of microseconds, so that rivals meet the same noise."""
+        return Effort(self.rounds * 8, self.turn_seconds / 8)
 
 
 THOROUGH = Effort(rounds=9, turn_seconds=0.08)
@@ -38,12 +46,18 @@ def take_turns(
     contestants: Mapping[str, Callable[[], object]], effort: Effort = THOROUGH
 ) -> dict[str, Timing]:
     """Time calls that are already warm and checked. Each must finish its work."""
-    samples: dict[str, list[float]] = {name: [] for name in contestants}
+    turns = {name: partial(one_turn, call) for name, call in contestants.items()}
+    return {name: Timing.of(times) for name, times in alternate(turns, effort).items()}
+
+
+def alternate(turns: Mapping[str, Turn], effort: Effort) -> dict[str, list[float]]:
+    """Return each contestant's time in each round."""
+    samples: dict[str, list[float]] = {name: [] for name in turns}
     for _ in range(effort.rounds):
-        for name, call in contestants.items():
+        for name, turn in turns.items():
             settle()
-            samples[name].append(one_turn(call, effort.turn_seconds))
-    return {name: Timing.of(times) for name, times in samples.items()}
+            samples[name].append(turn(effort.turn_seconds))
+    return samples
 
 
 def one_turn(call: Callable[[], object], seconds: float) -> float:

@@ -35,8 +35,15 @@ def _peer_time(row: Row) -> str:
 
 
 def _speed_target(row: Row) -> str:
+    if row["target"] is None:
+        return ""
+    target = f"{row['target']:g}x"
     met = row["speedup"] is None or row["speedup"] >= row["target"]
-    return _verdict(f"{row['target']:g}x", met)
+    if share := row.get("share_target"):
+        word, rule = ("or", any) if row["share_suffices"] else ("and", all)
+        target += f" {word} {share:.0%} of a {row['limit']}"
+        met = rule([met, row["share"] >= share])
+    return _verdict(target, met)
 
 
 def _share(row: Row) -> str:
@@ -69,12 +76,16 @@ _PEER = Column("Fastest peer", 32, lambda row: row["fastest_peer"] or "")
 _SPEEDUP = Column("Speed-up", 8, lambda r: f"{r['speedup']:.2f}x" if r["peers"] else "")
 _TARGET = Column("Target", 13, _speed_target)
 _RACE = [
-    *(_NAME, _SHAPE, _OURS, _SPEEDUP, _TARGET),
+    *(_NAME, _SHAPE, _OURS, _SPEEDUP, _TARGET._replace(width=28)),
     *(Column("Share of limit", 21, _share), _PEER, _PEER_TIME),
 ]
 
 COLUMNS: dict[str, Sequence[Column]] = {
     "targets": _RACE,
+    "workloads": [
+        *(_NAME._replace(width=34), _SHAPE, _OURS, _SPEEDUP._replace(title="Ratio")),
+        *(_TARGET, _PEER._replace(title="Yardstick"), _PEER_TIME),
+    ],
     "sweep": _RACE,
     "model": [_NAME, _OURS, _SPEEDUP, _TARGET, _PEER_TIME._replace(title="With NumPy")],
     "startup": [

@@ -23,15 +23,16 @@ CASES = [
         1.4,
     ),
     Case("window (255, 0)", _attention(1, 8, 8, 4096, 4096, 64, window=255), 5),
-    Case("decode", _DECODE, 2, "read"),
+    Case("decode", _DECODE, 2, "read", share_target=0.9, share_suffices=True),
     Case("decode, bfloat16", replace(_DECODE, dtype="bfloat16"), 1.8, "read"),
     Case("tiny decode", _attention(1, 9, 3, 1, 128, 64), 1.2, "read"),
     Case("RoPE", Workload("rope", 1, 16, 16, 2048, 2048, 128), 1.5, "copy"),
     Case(
         "RoPE, interleaved bfloat16",
         Workload("rope", 1, 12, 12, 4290, 4290, 128, "bfloat16", interleaved=True),
-        10,
+        5,
         "copy",
+        share_target=0.7,
     ),
     Case(
         "QK-norm + RoPE, bfloat16",

@@ -1,6 +1,8 @@
 """The benchmark harness runs, on small shapes. No test here judges a time."""
 
 import json
+import shutil
+import subprocess
 from dataclasses import replace
 
 import docutils.core
@@ -9,13 +11,24 @@ import pytest
 
 import portakern as pk
 from benches import __main__ as harness
-from benches.harness import race, timing
+from benches import duels
+from benches.duels import growing_cache
+from benches.harness import fresh, race, timing
 from benches.harness.checking import WrongResultError
 from benches.harness.section import Settings
 from benches.peers import sparse
 from benches.peers.base import Peer
 from benches.report import __main__ as report
-from benches.sections import agreement, memory, scaling, sweep, targets
+from benches.report.tables import terminal_line
+from benches.sections import (
+    agreement,
+    memory,
+    release,
+    scaling,
+    sweep,
+    targets,
+    workloads,
+)
 
 ONCE = Settings("numba", timing.Effort(rounds=1, turn_seconds=0), True, ())
 
@@ -58,18 +71,27 @@ def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(agreement, "LARGE_INDEXER", shrink(memory.LARGE_INDEXER))
     monkeypatch.setattr(memory, "CASES", {"small": (scaling.SERIES["dense"], 64e6)})
     path = tmp_path / "cpu.json"
-    sections = ["targets", "sweep", "scaling", "agreement", "memory"]
+    sections = ["targets", "workloads", "sweep", "scaling", "agreement", "memory"]
     harness.main(["--quick", f"--json={path}", *(f"-s{name}" for name in sections)])
     harness.main(["import", "-sstartup", f"--json={path}"])
     assert "tiny decode" in capsys.readouterr().out
 
     results = json.loads(path.read_text())
     assert len(results["targets"]) == len(targets.CASES)
+    assert [row["name"] for row in results["workloads"]] == list(duels.BY_NAME)
+    assert all(row["speedup"] > 0 for row in results["workloads"])
     assert results["startup"][0]["loaded"] == []
     assert results["agreement"][0]["same_keys"] == 1
     report.main([str(path)])
     assert "<svg" in (tmp_path / "speedups.svg").read_text()
-    for name in ("machine", "targets", "startup", "sweep", "sweep_slowest"):
+    for name in (
+        "machine",
+        "targets",
+        "workloads",
+        "startup",
+        "sweep",
+        "sweep_slowest",
+    ):
         text = (tmp_path / f"{name}.txt").read_text(encoding="utf-8")
         tree = docutils.core.publish_doctree(text, settings_overrides={"halt_level": 2})
         assert tree.children
@@ -84,6 +106,114 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
     monkeypatch.setattr(pk, "sparse_attention", lambda **_: zeros + np.nan)
     with pytest.raises(WrongResultError, match="portakern"):
         race.race(case, ONCE)
+
+
+@pytest.mark.parametrize("name", duels.BY_NAME)
+def test_a_wrong_workload_is_never_timed(name, monkeypatch):
+    operation = duels.BY_NAME[name].work.operation
+    right = getattr(pk, operation)
+    monkeypatch.setattr(
+        pk, operation, lambda *a, **options: right(*a, **options) * 1.01
+    )
+    with pytest.raises(WrongResultError, match="portakern"):
+        workloads.measure(duels.BY_NAME[name], ONCE)
+
+
+@pytest.mark.parametrize("duel", growing_cache.DUELS, ids=lambda duel: duel.name)
+def test_a_growing_cache_never_repeats_a_call(duel, monkeypatch):
+    calls = []
+
+    def note(q, k, v, scale, **_):
+        calls.append((k.shape[2], k.strides, k.flags.c_contiguous, scale))
+
+    sides = duel.build(duel.work, "numba")
+    monkeypatch.setattr(pk, "attention", note)
+    for _ in range(20):
+        sides.ours.turn(0)
+    assert len(set(calls)) == len(calls) > 2000
+    lengths, strides, contiguous, _ = zip(*calls[:128], strict=True)
+    assert lengths == tuple(range(64, 192))
+    fresh_arrays = "contiguous" in duel.name
+    assert (len(set(strides)), all(contiguous)) == (
+        128 if fresh_arrays else 1,
+        fresh_arrays,
+    )
+
+    calls.clear()
+    (yardstick,) = sides.yardsticks.values()
+    yardstick.turn(0)
+    assert calls[1::2] == calls[2::2]
+    assert tuple(call[0] for call in calls[1::2]) == tuple(range(65, 193))
+
+
+@pytest.mark.parametrize(
+    ("name", "speedup", "share", "verdict"),
+    [
+        ("decode", 1.9, 0.91, "2x or 90% of a read  "),
+        ("decode", 2.1, 0.5, "2x or 90% of a read  "),
+        ("decode", 1.9, 0.89, "2x or 90% of a read, missed"),
+        ("RoPE, interleaved bfloat16", 5.1, 0.71, "5x and 70% of a copy  "),
+        ("RoPE, interleaved bfloat16", 5.1, 0.69, "5x and 70% of a copy, missed"),
+        ("RoPE, interleaved bfloat16", 4.9, 0.9, "5x and 70% of a copy, missed"),
+    ],
+)
+def test_a_target_may_count_the_share_of_the_limit(name, speedup, share, verdict):
+    (case,) = (case for case in targets.CASES if case.name == name)
+    row = race.race(small(case), ONCE) | {"speedup": speedup, "share": share}
+    assert verdict in terminal_line("targets", row)
+
+
+@pytest.fixture
+def copy(tmp_path, monkeypatch):
+    """A stand-in for an earlier release, whose own benchmarks must not be used."""
+    for name in ("portakern", "backends"):
+        shutil.copytree(fresh.ROOT / name, tmp_path / name)
+    (tmp_path / "benches").mkdir()
+    (tmp_path / "benches" / "__init__.py").write_text("raise ImportError")
+    monkeypatch.setattr(release, "QUICK", ONCE.effort)
+    monkeypatch.setattr(targets, "CASES", [small(case) for case in targets.CASES])
+    return tmp_path
+
+
+def alter(folder, code):
+    with (folder / "portakern" / "__init__.py").open("a") as file:
+        file.write(code)
+
+
+def test_every_case_is_timed_beside_another_release(copy, capsys):
+    alter(copy, "del sparse_attention")
+    release.main([str(copy), "--quick"])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[:2] == [f"now: {fresh.ROOT}", f"then: {copy}"]
+    names = [*(case.name for case in targets.CASES), *duels.BY_NAME]
+    for name, line in zip(names, lines[3:], strict=True):
+        assert line.startswith(name)
+        assert ("refused then" if name.startswith("sparse") else "x ±") in line
+
+
+def test_a_release_with_wrong_results_is_never_timed(copy):
+    alter(copy, "rope = lambda x, **_: x")
+    with pytest.raises(WrongResultError, match="then"):
+        release.main([str(copy), "RoPE"])
+
+
+def test_a_worker_must_have_imported_its_own_release(copy):
+    shutil.rmtree(copy / "portakern")
+    (copy / "portakern").symlink_to(fresh.ROOT / "portakern")
+    with pytest.raises(SystemExit, match="instead of"):
+        release.main([str(copy), "tiny"])
+
+
+def test_a_release_may_be_a_commit(tmp_path):
+    release.unpack("HEAD", tmp_path)
+    name = "portakern/__init__.py"
+    committed = subprocess.check_output(["git", "show", f"HEAD:{name}"], cwd=fresh.ROOT)
+    assert (tmp_path / name).read_bytes() == committed
+    assert (tmp_path / "backends" / "portakern_numba").is_dir()
+    with pytest.raises(SystemExit, match="neither a folder nor a commit"):
+        release.main(["no-such-commit"])
+    with pytest.raises(SystemExit, match="no case"):
+        release.main(["HEAD", "no such case"])
 
 
 def test_contestants_take_turns():

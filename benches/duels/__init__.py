@@ -1,0 +1,9 @@
+"""Whole workloads, each beside a yardstick that does the same work.
+
+Only portakern's public API may be used here, so that earlier releases can run them.
+To add one, write a function that builds its `Sides`, and list it in a `DUELS`.
+"""
+
+from benches.duels import array_options, growing_cache
+
+BY_NAME = {duel.name: duel for duel in (*array_options.DUELS, *growing_cache.DUELS)}
