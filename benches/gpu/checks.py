@@ -3,9 +3,9 @@
 Each runs in other processes: a faulty kernel can hang one, or ruin its CUDA context.
 """
 
+import ast
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -19,6 +19,9 @@ from typing import Any
 ROOT = Path(__file__).parents[2]
 
 _KERNEL_TESTS = "tests/backends/cupy/test_kernels.py"
+_STREAM_TESTS = "tests/backends/cupy/test_hardware.py"
+# These take `target` too, but import what a GPU machine need not have.
+LEFT_OUT = ("tests/integrations/test_deepseek.py",)
 _PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _ON_GPU = "cupy-gpu"
 # Under the sanitizer: every kernel, but not the tests that are about size.
@@ -26,14 +29,31 @@ _SMALL = f"{_ON_GPU} and not (past_65535 or long_float32 or in_rounds or wider)"
 _TOOLS = ("memcheck", "racecheck", "synccheck")
 # Libraries probe the driver with calls that fail, which is no fault of a kernel.
 _SANITIZER_OPTIONS = ("--error-exitcode", "1", "--report-api-errors", "no")
-_TAKES_TARGET = re.compile(r"def test_\w+\([^)]*\btarget\b")
 
 
 def suite_files() -> list[str]:
     """List the files with tests for a GPU. Others may import what is not installed."""
-    shared = sorted(ROOT.glob("tests/ops/test_*.py"))
-    wanted = (x for x in shared if _TAKES_TARGET.search(x.read_text()))
-    return [_KERNEL_TESTS, *(str(x.relative_to(ROOT)) for x in wanted)]
+    found = filter(_takes_target, sorted(ROOT.glob("tests/**/test_*.py")))
+    names = (path.relative_to(ROOT).as_posix() for path in found)
+    shared = [name for name in names if name not in LEFT_OUT]
+    if not shared:
+        raise SystemExit(f"no test under {ROOT / 'tests'} takes the `target` fixture")
+    return [_existing(_KERNEL_TESTS), *shared]
+
+
+def _takes_target(path: Path) -> bool:
+    return any(
+        isinstance(node, ast.FunctionDef)
+        and node.name.startswith("test")
+        and "target" in (argument.arg for argument in node.args.args)
+        for node in ast.walk(ast.parse(path.read_bytes()))
+    )
+
+
+def _existing(name: str) -> str:
+    if not (ROOT / name).is_file():
+        raise SystemExit(f"{name} is missing; if it has moved, update {__name__}")
+    return name
 
 
 def suite(seconds: float) -> dict[str, Any]:
@@ -44,7 +64,7 @@ def suite(seconds: float) -> dict[str, Any]:
 
 
 def streams(seconds: float) -> dict[str, Any]:
-    path = "tests/backends/cupy/test_hardware.py"
+    path = _existing(_STREAM_TESTS)
     return _run_all({path: [*_PYTEST, path]}, seconds)
 
 
@@ -63,7 +83,7 @@ def sanitizer(seconds: float) -> dict[str, Any]:
     program = shutil.which(name) or shutil.which(name, path=toolkit)
     if program is None:
         return {name: {"status": None, "seconds": 0, "output": "not installed"}}
-    tests = (*_PYTEST, _KERNEL_TESTS, "-k", _SMALL)
+    tests = (*_PYTEST, _existing(_KERNEL_TESTS), "-k", _SMALL)
     commands = {x: [program, "--tool", x, *_SANITIZER_OPTIONS, *tests] for x in _TOOLS}
     # Without the pool, each array is an allocation whose bounds the tool knows.
     return _run_all(commands, seconds, PORTAKERN_TEST_NO_POOL="1")

@@ -4,7 +4,6 @@ import json
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -72,10 +71,49 @@ def test_rows_outlive_a_failed_case_and_a_killed_process(tmp_path):
     assert [row["status"] for row in rows] == [1, 0, None]
 
 
-def test_the_suite_has_the_shared_tests_but_not_those_of_frameworks():
-    names = {Path(x).stem.removeprefix("test_") for x in checks.suite_files()}
-    assert names >= {"kernels", "rope", "attention", "backward", "indexer", "sparse"}
-    assert not names & {"jax", "torch", "benches", "packaging"}
+def collect_for_a_gpu(python, *arguments):
+    """Return the files of the tests that pytest would run on one, and what loaded."""
+    printed = python(f"""
+        import os, sys, pytest
+        from tests.backends.cupy import targets
+
+        targets.NAMES[:] = targets.EMULATED, targets.REAL
+        os.chdir({str(checks.ROOT)!r})
+        options = ["--collect-only", "-q", "-p", "no:cacheprovider", "-k", targets.REAL]
+        assert pytest.main([*options, *{arguments}]) == 0
+        print(*sys.modules)
+    """).splitlines()
+    files = {line.partition("::")[0] for line in printed if "::" in line}
+    return files, set(printed[-1].split())
+
+
+def test_the_suite_is_every_file_with_tests_for_a_gpu(python):
+    files, _ = collect_for_a_gpu(python)
+    assert sorted(files) == sorted([*checks.suite_files(), *checks.LEFT_OUT])
+
+
+def test_the_suite_imports_no_framework(python):
+    _, modules = collect_for_a_gpu(python, *checks.suite_files())
+    assert "portakern" in modules
+    assert not modules & {"torch", "jax", "dask", "transformers", "onnxruntime"}
+
+
+def test_files_that_have_moved_stop_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(checks, "ROOT", tmp_path)
+    with pytest.raises(SystemExit, match=r"no test under .* takes the `target`"):
+        checks.suite(1)
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests" / "test_moved.py").write_text("def test_it(rng, target): ...")
+    with pytest.raises(SystemExit, match=r"test_kernels\.py is missing"):
+        checks.suite(1)
+    with pytest.raises(SystemExit, match=r"test_hardware\.py is missing"):
+        checks.streams(1)
+
+
+def test_a_selection_of_no_tests_is_a_failure(tmp_path):
+    (path := tmp_path / "test_other.py").write_text("def test_it(): ...")
+    command = [*checks._PYTEST, str(path), "-k", checks._ON_GPU]
+    assert "FAILED" in script.summary(checks._run_all({"none": command}, 60)["none"])
 
 
 def test_the_steps_fit_ten_minutes():
