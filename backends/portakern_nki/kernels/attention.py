@@ -67,7 +67,7 @@ def attention(
     kv_heads, group = k.shape[1], q_heads // k.shape[1]
     lse = result_tensor((batches, q_heads, q_len, 1))
 
-    # A group's heads come together, since at the same rows they visit the same keys.
+    # A group's heads are adjacent in this list, since they read the same keys.
     tiles = list(each(blocks(q_len, PARTITIONS), range(group)))
     tasks = each(range(batches), range(kv_heads), blocks(len(tiles), RESIDENT_TILES))
     for batch, kv_head, block in own_share(list(tasks)):

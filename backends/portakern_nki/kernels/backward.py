@@ -162,7 +162,7 @@ def _accumulate(tile: _QueryTile, resident: _KeyTile, settings: Settings) -> Non
     if tanh is not None:
         update(tanh, nl.multiply, tanh)
         update(tanh, nl.multiply, p)
-        p = combine(p, nl.subtract, tanh)  # times the cap's slope, 1 - tanh^2
+        p = combine(p, nl.subtract, tanh)  # times softcap's derivative, 1 - tanh^2
     ds = empty(p.shape)
     nisa.scalar_tensor_tensor(
         dst=ds,
@@ -184,15 +184,16 @@ def _accumulate(tile: _QueryTile, resident: _KeyTile, settings: Settings) -> Non
 
 
 def _split(ds: Tile) -> list[Tile]:
-    """Write float32 as a sum of two bfloat16 tiles, to multiply either half type.
+    """Write float32 as a sum of two bfloat16 tiles, for half-precision products.
 
-    One would lose bits that dq needs, as its terms cancel, and float16 could overflow.
+    A single bfloat16 tile would lose bits that dq needs, because its terms cancel.
+    float16 has more bits, but could overflow.
     """
     high, low = copy(ds, nl.bfloat16), empty(ds.shape, nl.bfloat16)
     nisa.tensor_tensor(dst=low, data1=ds, data2=high, op=nl.subtract)
     return [high, low]
 
 
-def _store(dst: Tensor, total: Tile, scale: float, flags: Tile) -> None:
-    update(total, nl.multiply, scale)
-    nisa.dma_copy(dst=dst, src=keep_rows(total, flags))
+def _store(dst: Tensor, acc: Tile, scale: float, flags: Tile) -> None:
+    update(acc, nl.multiply, scale)
+    nisa.dma_copy(dst=dst, src=keep_rows(acc, flags))

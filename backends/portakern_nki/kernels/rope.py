@@ -40,7 +40,7 @@ class _Rotation(NamedTuple):
 
 def rope(
     x: Tensor,
-    weight: Tensor | None,  # a norm's: (1, 1, dim), or (1, heads, dim) across heads
+    weight: Tensor | None,  # (1, 1, dim), or (1, heads, dim) to norm across heads
     cos: Tensor,
     sin: Tensor,
     rows: Tensor,
@@ -104,7 +104,7 @@ def _transform(
 
 
 def _gather(table: Tensor, rows: Tile) -> Tile:
-    """Read table rows as ``(tokens, 1, pairs)``. One past the table stays NaN."""
+    """Read table rows as ``(tokens, 1, pairs)``. An index past it gives NaN."""
     tile = full((rows.shape[0], table.shape[1]), NAN)
     nisa.dma_copy(
         dst=tile, src=table.vector_select(0, rows), oob_mode=nisa.oob_mode.skip

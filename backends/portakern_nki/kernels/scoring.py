@@ -135,9 +135,9 @@ def hide_out_of_range(scores: Tile, bounds: Tensor, keys: slice) -> Tile:
 def scaled_tanh(x: Tile, scale: float) -> Tile:
     """Compute ``tanh(scale * x)`` to float32 rounding.
 
-    One made of the Scalar engine's exp is off by 3e-5, which a cap of 50 would turn
-    into more than the whole error budget. So take the [7/6] Pade approximant p/q at
-    half the argument, and double that: 2pq / (p^2 + q^2).
+    Built from the Scalar engine's exp, tanh would be off by 3e-5, and a cap of 50
+    would multiply that past the error bound. So take the [7/6] Pade approximant p/q at
+    half the argument, and apply the double-angle formula: 2pq / (p^2 + q^2).
     """
     half = combine(x, nl.multiply, scale / 2)
     numbers = where_number(half)
@@ -161,15 +161,15 @@ def scaled_tanh(x: Tile, scale: float) -> Tile:
 def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
     """Apply Horner's rule, from the highest power down."""
     first, *middle, last = coefficients
-    total = combine(x, nl.multiply, first)
+    value = combine(x, nl.multiply, first)
     for coefficient in middle:
         nisa.scalar_tensor_tensor(
-            dst=total,
-            data=total,
+            dst=value,
+            data=value,
             op0=nl.add,
             operand0=coefficient,
             op1=nl.multiply,
             operand1=x,
         )
-    update(total, nl.add, last)
-    return total
+    update(value, nl.add, last)
+    return value

@@ -29,7 +29,7 @@ def length(block: slice) -> int:
 
 
 def own_share(tasks: Sequence[Task]) -> Sequence[Task]:
-    """Deal independent tasks out to the cores, and return this core's."""
+    """Divide independent tasks among the cores, and return this core's."""
     return tasks[nl.program_id(axis=0) :: nl.num_programs(axes=0)]
 
 
@@ -144,14 +144,14 @@ def product(left: Sequence[Tile], right: Sequence[Tile]) -> Tile:
 
 
 def add_product(
-    total: Tile, left: Sequence[Tile], right: Sequence[Tile], factor: Tile | float = 1.0
+    acc: Tile, left: Sequence[Tile], right: Sequence[Tile], factor: Tile | float = 1.0
 ) -> None:
-    """Make `total`, of any width, ``total * factor + left.T @ right``.
+    """Set `acc`, which may have any width, to ``acc * factor + left.T @ right``.
 
-    Totals stay in SBUF: before Trn3, a matmul cannot add to PSUM that was rescaled.
+    It stays in SBUF: before Trn3, a matmul cannot add to PSUM that was rescaled.
     """
-    for columns in blocks(total.shape[1], BANK):
-        part = total[:, columns]
+    for columns in blocks(acc.shape[1], BANK):
+        part = acc[:, columns]
         addend = product(left, [tile[:, columns] for tile in right])
         scale_add(part, part, factor, addend)
 

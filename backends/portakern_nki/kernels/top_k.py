@@ -1,8 +1,8 @@
 """An exact top-k over rows of any length, from instructions that find eight at once.
 
 Those search at most 16,384 values, so the best keys so far are merged with one chunk
-of new keys at a time. They prefer the earlier of equal values, and the best so far
-stand first, so ties go to the lower index.
+of new keys at a time. The search takes the earlier of equal values, and the best keys
+so far come first in a row, so ties go to the lower index.
 """
 
 import nki.isa as nisa
@@ -22,8 +22,9 @@ from portakern_nki.kernels.tiles import Tensor, Tile, blocks, copy, empty, full,
 
 CHUNK = 8192
 
-# The search cannot order NaN, and needs a value below all others to strike out what
-# it has found. So the lowest floats stand for these, and scores saturate above them.
+# The search cannot order NaN, and overwrites what it has found with -inf. So hidden
+# keys, NaN and -inf are ranked as the three lowest finite floats, and other scores are
+# clamped to the fourth lowest.
 TAKEN = -INF
 HIDDEN, NAN_RANK, MINUS_INF_RANK, LOWEST_RANK = (FMIN + n * FMIN_STEP for n in range(4))
 
@@ -75,7 +76,8 @@ class TopK:
     def finish(self) -> tuple[Tile, Tile]:
         """Return indices and scores, with -1 and -inf in the slots left unused.
 
-        The slots began as -1 and win ties, so no hidden key ever took one.
+        A slot starts as -1 with the rank of a hidden key. It wins ties, so no hidden
+        key can replace it.
         """
         ranks = self.ranks[:, : self.count]
         scores = copy(ranks)

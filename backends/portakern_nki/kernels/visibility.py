@@ -38,7 +38,10 @@ from portakern_nki.kernels.tiles import (
 def visibility(
     bounds: Tensor, mask: Tensor | None, spans: Spans, mask_floor: float, kv_len: int
 ) -> tuple[Tensor, Tensor]:
-    """Return ``(batch|1, q_heads|1, q_len, 1)`` and ``(..., 1, kv_len)``, 0 for no."""
+    """Return `seeing`, and `seen` as ``(batch|1, q_heads|1, 1, kv_len)``.
+
+    Each is 0 for a query that sees no key, or for a key that no query sees.
+    """
     require_trn2()
     batches, heads, q_len, _ = bounds.shape
     if mask is not None:

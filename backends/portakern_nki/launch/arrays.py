@@ -70,7 +70,7 @@ def check_heads(*arrays: Array) -> None:
 
 
 def check_limit(what: str, size: int, limit: int) -> None:
-    # Without the size itself, so that a growing one is reported only once.
+    # The message leaves out the size, so that a growing cache warns only once.
     if size > limit:
         raise DeclinedError(f"the NKI kernels take {what} up to {limit:,}")
 
@@ -81,7 +81,7 @@ def upload(values: NDArray[Any], like: Array) -> Array:
 
 
 def beside(array: Array) -> Any:
-    """Say where to make a companion. JAX moves one itself, however `array` is split."""
+    """Name the device for arrays used with this one. JAX places them by itself."""
     return None if is_jax_array(array) else device(array)
 
 

@@ -114,10 +114,10 @@ def key_bounds(keys: KeyRange, q_len: int, like: Array, folds: int = 1) -> Array
 
 
 def key_spans(keys: KeyRange, q_len: int, kv_len: int) -> Spans:
-    """Bound each query tile's keys in a way that holds wherever a cache is filled to.
+    """Bound the keys that each tile of queries visits. The bounds are compiled in.
 
-    With fewer queries than keys, the band may move from call to call. All that is
-    compiled in then is whether the queries are causal and inside the cache.
+    With fewer queries than keys, `q_offset` may change at every call. The bounds then
+    depend only on whether the queries are causal and inside the cache.
     """
     band_start, band_stop = keys.band_start, keys.band_stop
     if q_len < kv_len:

@@ -55,7 +55,7 @@ def test_largest_heads_fit_the_chip(nki, rng):
 
 def test_error_does_not_grow_with_the_number_of_key_tiles(nki, rng):
     q, k, v = qkv(rng, Shape((), 1, 1, 1, 70_001, 16))
-    # The first key sets the peak for good, and has about half of the weight.
+    # The first key sets the row maximum for good, and has about half of the weight.
     k[..., 0, :] = q[..., 0, :] * 48 / (q * q).sum()
     check_attention(nki, q, k, v)
 

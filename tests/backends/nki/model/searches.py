@@ -29,15 +29,15 @@ def _searched(data, *eights):
     return values
 
 
-def _claim(values, wanted, slots):
-    """Give each slot in turn its earliest unclaimed match, or -1."""
+def _claim(values, wanted, order):
+    """Give each wanted value in turn its earliest unclaimed match, or -1."""
     values, rows = values.copy(), np.arange(len(values))
     positions = np.empty(wanted.shape, np.int64)
-    for slot in slots:
-        matches = values == wanted[:, slot, None]
+    for column in order:
+        matches = values == wanted[:, column, None]
         first = matches.argmax(1)
         found = matches[rows, first]
-        positions[:, slot] = np.where(found, first, -1)
+        positions[:, column] = np.where(found, first, -1)
         values[rows[found], first[found]] = np.nan
     return positions, values
 
