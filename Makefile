@@ -16,6 +16,7 @@ lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 docs: .venv/tools
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs docs/_build

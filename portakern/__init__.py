@@ -1,11 +1,11 @@
 """Fast transformer kernels for plain arrays."""
 
-from portakern._arguments.key_range import packed_key_range
 from portakern._dispatch import BackendError, FallbackWarning, available_backends
 from portakern._ops.attention import attention
 from portakern._ops.backward import attention_backward
 from portakern._ops.indexer import lightning_indexer
 from portakern._ops.merge import merge_attention
+from portakern._ops.packed import packed_key_range
 from portakern._ops.rope import qk_norm_rope, rope
 from portakern._ops.sparse import sparse_attention
 from portakern._tables.rope import (

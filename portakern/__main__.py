@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import portakern
-from portakern._contract import DeclinedError
+from portakern._contract.backend import DeclinedError
 from portakern._dispatch import MODULES, load
 from portakern._selfcheck.runner import check
 

@@ -4,35 +4,19 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from types import FrameType
 from typing import cast
 
-from portakern._contract import (
-    AttentionCall,
-    Backend,
-    BackwardCall,
-    Call,
-    DeclinedError,
-    IndexerCall,
-    Results,
-    RopeCall,
-    SparseCall,
-)
+from portakern._contract.backend import Backend, DeclinedError, Operation, Run
+from portakern._contract.calls import Call, Results
+from portakern._contract.fields import Spec, form_of, options_set
 
 MODULES = {
     "numba": "portakern_numba",
     "cupy": "portakern_cupy",
     "nki": "portakern_nki",
     "portable": "portakern._portable",
-}
-
-OPERATIONS: dict[type, str] = {
-    RopeCall: "rope",
-    AttentionCall: "attention",
-    BackwardCall: "attention_backward",
-    IndexerCall: "lightning_indexer",
-    SparseCall: "sparse_attention",
 }
 
 _reported: set[str] = set()
@@ -77,55 +61,60 @@ def load(name: str) -> Backend:
         ) from error
 
 
-def check_backend(backend: object) -> None:
-    if backend is None:
-        return
-    if not isinstance(backend, str):
-        raise TypeError(f"backend must be a name or None, got {type(backend).__name__}")
-    if backend not in MODULES:
-        raise ValueError(f"backend must be one of {list(MODULES)}, got {backend!r}")
+def find_operation(name: str, form: Call) -> Operation:
+    """Decline a call that a back end would misread, or whose option it would ignore."""
+    backend = load(name)
+    if form.name not in backend.OPERATIONS:
+        raise DeclinedError(f"it has no kernel for {form.name.replace('_', ' ')}")
+    operation = backend.OPERATIONS[form.name]
+    for field, value in options_set(form).items():
+        if field not in operation.fields.split():
+            raise DeclinedError(f"it does not support {field}")
+        if isinstance(value, Spec) and value.dtype not in backend.DTYPES:
+            raise DeclinedError(f"it does not support {field} in {value.dtype}")
+    return operation
 
 
-def execute(call: Call, name: str) -> Results:
-    """Run a call on one back end, whose own kind of array it must hold."""
-    if name != "portable" and is_empty(call):
-        load(name).describe()
-        name = "portable"
-    results: Results = getattr(load(name), OPERATIONS[type(call)])(call)
-    return results
+@lru_cache(maxsize=256)
+def prepare(name: str, form: Call) -> Run:
+    return find_operation(name, form).prepare(form)
 
 
-def dispatch(
-    call: Call,
-    requested: str | None,
-    native: str,
-    attempt: Callable[[Call, str], Results],
-) -> Results:
-    """Attempt the requested back end, or else the native and then the portable one."""
-    name = requested or native
-    try:
-        return attempt(call, name)
-    except DeclinedError as reason:
-        message = f"the {name} back end cannot run {OPERATIONS[type(call)]}: {reason}"
-    if requested:
-        raise BackendError(message)
-    if message not in _reported:
-        text = f"{message}. Using the slower portable back end."
-        warnings.warn(text, FallbackWarning, stacklevel=_caller_level())
-        _reported.add(message)
-    return attempt(call, "portable")
+class Route:
+    """Takes calls of one form to a back end, which prepares when the first arrives."""
 
+    def __init__(self, requested: str | None) -> None:
+        self.requested = requested
+        self._prepared: dict[str, Run] = {}
 
-def is_empty(call: Call) -> bool:
-    if isinstance(call, RopeCall):
-        return 0 in call.cos.shape or any(0 in x.shape for x in call.xs)
-    if 0 in call.q.shape or 0 in call.k.shape:
-        return True
-    if isinstance(call, IndexerCall):
-        return call.top_k == 0
-    return 0 in call.v.shape or (
-        isinstance(call, SparseCall) and 0 in call.indices.shape
-    )
+    def execute(self, call: Call, name: str) -> Results:
+        """Run a call on one back end, whose own kind of array it must hold."""
+        if (run := self._prepared.get(name)) is None:
+            if name != "portable" and call.is_empty:
+                load(name).describe()
+                return self.execute(call, "portable")
+            run = self._prepared[name] = prepare(name, form_of(call))
+        return run(call)
+
+    def dispatch(
+        self,
+        call: Call,
+        native: str = "numba",
+        attempt: Callable[["Route", Call, str], Results] = execute,
+    ) -> Results:
+        """Attempt the requested back end, or else the native and the portable one."""
+        name = self.requested or native
+        try:
+            return attempt(self, call, name)
+        except DeclinedError as reason:
+            message = f"the {name} back end cannot run {call.name}: {reason}"
+        if self.requested:
+            raise BackendError(message)
+        if message not in _reported:
+            text = f"{message}. Using the slower portable back end."
+            warnings.warn(text, FallbackWarning, stacklevel=_caller_level())
+            _reported.add(message)
+        return attempt(self, call, "portable")
 
 
 def _caller_level() -> int:

@@ -4,18 +4,47 @@ The CUDA source is in ``kernels``. `launch` chooses the tiles and fills in the s
 of `jobs`, and `runtime` talks to CuPy.
 """
 
-from portakern_cupy.launch.attention import attention
-from portakern_cupy.launch.backward import attention_backward
-from portakern_cupy.launch.indexer import lightning_indexer
-from portakern_cupy.launch.rope import rope
-from portakern_cupy.launch.sparse import sparse_attention
+from portakern._contract.backend import Operation
+from portakern_cupy.jobs import DTYPE_CODES
+from portakern_cupy.launch.attention import prepare_attention
+from portakern_cupy.launch.backward import prepare_backward
+from portakern_cupy.launch.indexer import prepare_indexer
+from portakern_cupy.launch.rope import prepare_rope
+from portakern_cupy.launch.sparse import prepare_sparse
 from portakern_cupy.runtime.gpu import describe
+from portakern_cupy.runtime.queue import once_for_each_gpu
 
-__all__ = [
-    "attention",
-    "attention_backward",
-    "describe",
-    "lightning_indexer",
-    "rope",
-    "sparse_attention",
-]
+__all__ = ["DTYPES", "OPERATIONS", "describe"]
+
+DTYPES = frozenset(DTYPE_CODES)
+
+_KEY_RANGE = (
+    "q_offset behind ahead start stop q_offsets starts stops "
+    "first_head first_query first_key"
+)
+
+OPERATIONS = {
+    "rope": Operation(
+        once_for_each_gpu(prepare_rope),
+        "q k cos sin offset offsets positions interleaved inverse "
+        "q_weight k_weight eps seq_major q_out k_out",
+    ),
+    "attention": Operation(
+        once_for_each_gpu(prepare_attention),
+        f"q k v scale softcap mask {_KEY_RANGE} "
+        "sinks return_lse unrounded seq_major out",
+    ),
+    "sparse_attention": Operation(
+        once_for_each_gpu(prepare_sparse),
+        "q k v scale indices sinks return_lse unrounded seq_major out",
+    ),
+    "attention_backward": Operation(
+        once_for_each_gpu(prepare_backward),
+        f"q k v scale softcap mask {_KEY_RANGE} "
+        "result dout lse dlse unrounded seq_major",
+    ),
+    "lightning_indexer": Operation(
+        once_for_each_gpu(prepare_indexer),
+        f"q k scale {_KEY_RANGE} weights top_k return_scores",
+    ),
+}

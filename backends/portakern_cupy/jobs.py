@@ -34,7 +34,9 @@ class Shape(Structure):
 
 class KeyRange(Structure):
     _fields_ = _fields(
-        (Tensor, "starts stops"), (c_int32, "band_start band_stop start stop")
+        (Tensor, "q_offsets starts stops"),
+        (c_int32, "band_start band_stop start stop"),  # From here on it is a Band.
+        (c_int64, "first_key reach_start reach_stop"),
     )
 
 
@@ -114,7 +116,7 @@ class RopeOperand(Structure):
 class RopeJob(Structure):
     _fields_ = _fields(
         (RopeOperand, "first second"),
-        (Tensor, "cos sin positions"),
+        (Tensor, "cos sin positions offsets"),
         (c_int64, "offset table_rows"),
         (c_double, "eps"),
         (c_int32, "seq dim pairs inverse"),

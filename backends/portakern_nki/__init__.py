@@ -4,46 +4,43 @@
 import NKI, so they are loaded only once it is known to be there.
 """
 
-from portakern._contract import (
-    AttentionCall,
-    BackwardCall,
-    DeclinedError,
-    IndexerCall,
-    Results,
-    RopeCall,
-    SparseCall,
-)
+import importlib
+
+from portakern._contract.backend import Operation, Run
+from portakern._contract.calls import Call
 from portakern_nki.runtime.installation import describe as describe
 from portakern_nki.runtime.installation import require_nki
 
-
-def rope(call: RopeCall) -> Results:
-    require_nki()
-    from portakern_nki.launch.rope import run
-
-    return run(call)
+# The 64-bit ones are for small arguments, which are narrowed before a launch.
+DTYPES = ("float16", "bfloat16", "float32", "float64", "bool", "int32", "int64")
 
 
-def attention(call: AttentionCall) -> Results:
-    require_nki()
-    from portakern_nki.launch.attention import run
+def _operation(launcher: str, fields: str) -> Operation:
+    def prepare(form: Call) -> Run:
+        require_nki()
+        run: Run = importlib.import_module(f"{__name__}.launch.{launcher}").prepare(
+            form
+        )
+        return run
 
-    return run(call)
-
-
-def attention_backward(call: BackwardCall) -> Results:
-    require_nki()
-    from portakern_nki.launch.backward import run
-
-    return run(call)
+    return Operation(prepare, fields)
 
 
-def lightning_indexer(call: IndexerCall) -> Results:
-    require_nki()
-    from portakern_nki.launch.indexer import run
+_KEY_RANGE = (
+    "q_offset behind ahead start stop q_offsets starts stops "
+    "first_head first_query first_key"
+)
+_ATTENTION = f"q k v scale softcap mask {_KEY_RANGE} unrounded seq_major"
 
-    return run(call)
-
-
-def sparse_attention(call: SparseCall) -> Results:
-    raise DeclinedError("there is no NKI kernel for sparse attention")
+OPERATIONS = {
+    "rope": _operation(
+        "rope",
+        "q k cos sin offset offsets positions interleaved inverse "
+        "q_weight k_weight eps seq_major",
+    ),
+    "attention": _operation("attention", f"{_ATTENTION} sinks return_lse"),
+    "attention_backward": _operation("backward", f"{_ATTENTION} result dout lse dlse"),
+    "lightning_indexer": _operation(
+        "indexer", f"q k scale {_KEY_RANGE} weights top_k return_scores"
+    ),
+}

@@ -5,29 +5,40 @@ written in the small vector language of `simd`.
 """
 
 from portakern._contract import get_num_threads
-from portakern_numba.launch.attention import (
-    attention,
-    prepare_attention,
-    sparse_attention,
-)
-from portakern_numba.launch.backward import attention_backward
+from portakern._contract.backend import Operation
+from portakern_numba.launch.attention import prepare_attention
+from portakern_numba.launch.backward import prepare_backward
 from portakern_numba.launch.exchange import prepare_exchange
-from portakern_numba.launch.indexer import lightning_indexer
-from portakern_numba.launch.rope import prepare_rope, rope
+from portakern_numba.launch.indexer import prepare_indexer
+from portakern_numba.launch.rope import prepare_rope
 from portakern_numba.runtime.loading import require_numba
 from portakern_numba.target import TARGET
 
-__all__ = [
-    "attention",
-    "attention_backward",
-    "describe",
-    "lightning_indexer",
-    "prepare_attention",
-    "prepare_exchange",
-    "prepare_rope",
-    "rope",
-    "sparse_attention",
-]
+__all__ = ["DTYPES", "OPERATIONS", "describe", "prepare_exchange"]
+
+_RANGES = (
+    "q_offset behind ahead start stop q_offsets starts stops "
+    "first_head first_query first_key"
+)
+_FORWARD = "q k v scale sinks return_lse unrounded seq_major out"
+
+OPERATIONS = {
+    "rope": Operation(
+        prepare_rope,
+        "q k cos sin offset offsets positions interleaved inverse "
+        "q_weight k_weight eps seq_major q_out k_out",
+    ),
+    "attention": Operation(prepare_attention, f"{_FORWARD} softcap mask {_RANGES}"),
+    "sparse_attention": Operation(prepare_attention, f"{_FORWARD} indices"),
+    "attention_backward": Operation(
+        prepare_backward,
+        f"q k v scale softcap mask {_RANGES} result dout lse dlse unrounded seq_major",
+    ),
+    "lightning_indexer": Operation(
+        prepare_indexer, f"q k scale {_RANGES} weights top_k return_scores"
+    ),
+}
+DTYPES = "bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"
 
 
 def describe() -> str:

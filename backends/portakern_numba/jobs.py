@@ -12,7 +12,9 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from portakern._contract import Array, KeyRange, Scoring
+from portakern._contract.calls import KeyValues, RopeCall, Scoring
+from portakern._contract.dtypes import Array
+from portakern._contract.key_range import Band
 
 Floats: TypeAlias = Annotated[Any, "acc_dtype"]
 Words: TypeAlias = Annotated[Any, "int64"]
@@ -28,6 +30,15 @@ CONTROL_WORDS, BLOCK_WORDS = 24, 320
 # The *board* of `kernels.sharing`: a count of idle helpers, then an entry per launch.
 IDLE, ENTRY_WORDS, BOARD_WORDS = 0, 8, 72
 
+ITEMSIZE = {
+    "bool": 1,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "int32": 4,
+    "float64": 8,
+    "int64": 8,
+}
 CACHE_LINE = 64
 SCRATCH_ALIGNMENT = 128  # Each array is padded to two of the widest vectors.
 RADIX_BITS = 8
@@ -35,19 +46,19 @@ SORT_BUCKETS = 256
 PROBE_CHAINS = 12
 
 
-class RopeJob(NamedTuple):
-    x: Array
-    out: Array
-    cos: Array
-    sin: Array
-    offset: int
-    positions: Array | None
-    weight: Array | None
-    interleaved: bool
-    inverse: bool
-    eps: float
+class RopeTiling(NamedTuple):
     tokens: int  # in a task
     table_pitch: int
+
+
+class RopeJob(NamedTuple):
+    """Rotate `x`, which is the call's q or its k."""
+
+    call: RopeCall
+    x: Array
+    out: Array
+    weight: Array | None
+    tiling: RopeTiling
 
 
 class RopeScratch(NamedTuple):
@@ -72,14 +83,14 @@ class Tiling(NamedTuple):
 
 
 class AttentionJob(NamedTuple):
-    """With `indices`, key ranges count slots in each query's list."""
+    """With `indices`, the band counts slots in each query's list."""
 
     q: Array
-    k: Array
-    v: Array
+    kv: KeyValues
     scoring: Scoring
-    tiling: Tiling
     indices: Array | None
+    band: Band
+    tiling: Tiling
     in_place: bool  # k and v are read where they lie, not staged in scratch
     sinks: Array | None
     out: Array  # with splits: (batch * splits, ...), for `MergeJob` to join
@@ -132,9 +143,9 @@ class Gradient(NamedTuple):
 
 class BackwardJob(NamedTuple):
     q: Array
-    k: Array
-    v: Array
+    kv: KeyValues
     scoring: Scoring
+    band: Band
     tiling: Tiling
     result: Array
     dout: Array
@@ -175,9 +186,10 @@ class IndexerJob(NamedTuple):
     """One batch of *units*, each a block of queries of one key head."""
 
     q: Array
-    k: Array
+    kv: KeyValues
+    scoring: Scoring
+    band: Band
     weights: Array
-    keys: KeyRange
     workspace: Array  # (units, queries, kv_len)
     indices: Array
     scores: Array | None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from portakern._contract import DeclinedError
+from portakern._contract.backend import DeclinedError
 
 
 class Registers(NamedTuple):

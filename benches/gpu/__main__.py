@@ -15,7 +15,7 @@ import portakern as pk
 import portakern_cupy
 from benches.gpu import checks
 from benches.harness.timing import format_seconds
-from portakern._contract import DeclinedError
+from portakern._contract.backend import DeclinedError
 
 # Each step is cut off after this many seconds, so that the later ones still run.
 SECONDS = {"suite": 220, "streams": 40, "targets": 180, "sanitizer": 120}

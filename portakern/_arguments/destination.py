@@ -1,100 +1,108 @@
 """Check ``out=``, and decide whether kernels may write straight into it."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from portakern._arguments.frame import Frame
-from portakern._contract import Array, dtype_name
-from portakern._libraries import NUMPY
+from portakern._contract.dtypes import Array
+from portakern._libraries import Library
+from portakern._plans.tape import Operand, apply
 
 # Deciding overlap exactly is NP-hard. Past this effort, assume the worst.
-_OVERLAP_EFFORT = 10_000
+_OVERLAP_EFFORT: Any = 10_000
 
 
 class Destination:
-    """An array given as ``out=``."""
-
-    __slots__ = ("_array", "_footprint", "_frame", "dtype", "view")
+    """An array given as ``out=``. It may be the very argument named `own_input`."""
 
     def __init__(
         self,
         frame: Frame,
         name: str,
-        array: Array,
+        value: Any,
         shape: tuple[int, ...],
         dtypes: tuple[str, ...],
+        own_input: str = "",
     ) -> None:
-        plain = frame.sibling(name, array)
-        frame.library.check_writable(name, array)
-        self.dtype = dtype_name(plain)
-        if self.dtype not in dtypes:
+        array, arguments = frame.sibling(name, value), frame.tape.arguments
+        self._frame = frame
+        self._given: Operand = arguments[name]
+        if array.dtype not in dtypes:
             wanted = " or ".join(dict.fromkeys(dtypes))
-            raise TypeError(f"{name} must be {wanted}, got {self.dtype}")
+            raise TypeError(f"{name} must be {wanted}, got {array.dtype}")
         if array.shape != frame.caller_shape(shape):
             raise ValueError(
-                f"{name} must have shape {frame.caller_shape(shape)}, "
-                f"got {tuple(array.shape)}"
+                f"{name} must have shape {frame.caller_shape(shape)}, got {array.shape}"
             )
-        self._frame, self._array = frame, array
-        view = frame.enter(array)
-        self._footprint = frame.library.footprint(view)
-        if self._footprint is not None and _overlaps_itself(self._footprint):
-            raise ValueError(
-                f"{name} must not overlap itself, as a broadcast array does; "
-                f"got strides {self._footprint.strides}"
-            )
-        swapped = frame.library is NUMPY and not array.dtype.isnative
-        self.view: Array | None = None
-        if not swapped:
-            self.view = view if plain is array else frame.enter(plain)
+        own = arguments.get(own_input)
+        inputs = [x for n, x in arguments.items() if n[:3] != "out" and x is not own]
+        self.view = frame.enter(array).then(
+            _if_safe, frame.library, name, self._given, array, own, *inputs
+        )
 
-    def is_safe(self, inputs: Iterable[Array], own_input: Array | None = None) -> bool:
-        """Say whether writing `view` spares the inputs. It may *be* its own input."""
-        if self.view is None or self._footprint is None:
-            return False
-        footprint = self._frame.library.footprint
-        if own_input is not None and own_input is not self.view:
-            own = footprint(own_input)
-            if _overlap(self._footprint, own) and not _coincide(self._footprint, own):
-                return False
-        for array in inputs:  # noqa: SIM110 - a generator would double the cost
-            if _overlap(self._footprint, footprint(array)):
-                return False
-        return True
+    def keep_apart_from(self, other: "Destination") -> None:
+        apply(_check_apart, self._frame.library, self._given, other._given)
 
-    def collides_with(self, other: "Destination") -> bool:
-        if self._footprint is None or other._footprint is None:
-            return self._array is other._array
-        return _overlap(self._footprint, other._footprint)
-
-    def fill(self, result: Array) -> Array:
-        """Return the caller's array, holding the result."""
-        if result is not self.view:
-            self._frame.library.assign(self._array, self._frame.leave(result))
-        return self._array
+    def fill(self, result: Operand) -> Operand:
+        """Stand in for the caller's array, once it holds the result."""
+        frame = self._frame
+        return self._given.then(
+            _fill, frame.library, self.view, result, frame.leave(result)
+        )
 
 
-def needs_no_care(
-    out: Array, shape: tuple[int, ...], dtype: Any, inputs: Iterable[NDArray[Any]]
-) -> bool:
-    """Say whether `out` is a valid NumPy destination that any kernel can write."""
-    if type(out) is not np.ndarray or out.shape != shape or out.dtype != dtype:
-        return False
+def _if_safe(
+    view: Array,
+    library: Library,
+    name: str,
+    out: Array,
+    plain: Array,
+    own_input: Array | None,
+    *inputs: Array,
+) -> Array | None:
+    """Return the view of `out`, unless writing it could spoil an input."""
+    library.check_writable(name, out)
+    footprint = library.footprint
+    memory = footprint(out)
+    if memory is None:
+        return None
+    if _overlaps_itself(memory):
+        raise ValueError(
+            f"{name} must not overlap itself, as a broadcast array does; "
+            f"got strides {memory.strides}"
+        )
+    if plain is not out and not _overlap(memory, footprint(plain)):
+        return None  # Its plain form is a copy.
+    if own_input is not None and own_input is not out:
+        own = footprint(own_input)
+        if _overlap(memory, own) and not _coincide(memory, own):
+            return None
     for array in inputs:
-        if np.may_share_memory(out, array):
-            return False
-    if out.strides[-1] != out.itemsize:
-        return False
-    return bool(out.flags.writeable) and not _overlaps_itself(out)
+        if _overlap(
+            memory, array if isinstance(array, np.ndarray) else footprint(array)
+        ):
+            return None
+    return view
+
+
+def _check_apart(library: Library, first: Array, second: Array) -> None:
+    one, other = library.footprint(first), library.footprint(second)
+    if first is second if one is None or other is None else _overlap(one, other):
+        raise ValueError("out[0] and out[1] must not overlap each other")
+
+
+def _fill(
+    out: Array, library: Library, view: Array, result: Array, laid_out: Array
+) -> Array:
+    if result is not view:
+        library.assign(out, laid_out)
+    return out
 
 
 def _overlap(first: NDArray[Any], second: NDArray[Any] | None) -> bool:
-    if second is None:
-        return True
-    return np.may_share_memory(first, second, _OVERLAP_EFFORT)  # type: ignore[arg-type]
+    return second is None or np.may_share_memory(first, second, _OVERLAP_EFFORT)
 
 
 def _coincide(first: NDArray[Any], second: NDArray[Any] | None) -> bool:

@@ -2,27 +2,15 @@
 
 from typing import Any
 
-import numpy as np
-
 from portakern._arguments.destination import Destination
 from portakern._arguments.frame import Frame, broadcasts
-from portakern._arguments.scalars import score_cap, softmax_scale
-from portakern._contract import (
-    LOWEST,
-    Array,
-    AttentionCall,
-    KeyRange,
-    Scoring,
-    SparseCall,
-    dtype_name,
-)
-from portakern._libraries.batching import run_batched
-from portakern._libraries.numpy import without_repeats
-from portakern._records import arrays_in
+from portakern._arguments.scalars import flag, score_cap, softmax_scale
+from portakern._contract.calls import AttentionCall, KeyRange, KeyValues, Scoring
+from portakern._contract.dtypes import FLOATS
+from portakern._plans.tape import Operand, apply
 
 
-def check_keys(frame: Frame, k: Array) -> Array:
-    """Return ``k`` in the canonical layout, if it fits the frame's ``q``."""
+def check_keys(frame: Frame, k: Any) -> KeyValues:
     k = frame.main("k", k)
     q_heads, _, q_dim = frame.lead.shape[-3:]
     kv_heads, _, k_dim = k.shape[-3:]
@@ -33,11 +21,11 @@ def check_keys(frame: Frame, k: Array) -> Array:
             f"k's head count must divide q's, {q_heads}, got {kv_heads}"
             + frame.layout_hint
         )
-    return k
+    return KeyValues(k)
 
 
-def check_values(frame: Frame, k: Array, v: Array) -> Array:
-    v = frame.main("v", v)
+def check_key_values(frame: Frame, k: Any, v: Any) -> KeyValues:
+    k, v = check_keys(frame, k).k, frame.main("v", v)
     if v.shape[:-1] != k.shape[:-1]:
         raise ValueError(
             f"v must match the shape of k, {frame.caller_shape(k.shape)}, in all but "
@@ -45,78 +33,70 @@ def check_values(frame: Frame, k: Array, v: Array) -> Array:
         )
     if v.dtype != k.dtype:
         raise TypeError(
-            f"v must have k's dtype, {dtype_name(k)}, got {dtype_name(v)}; "
-            "cast one of them"
+            f"v must have k's dtype, {k.dtype}, got {v.dtype}; cast one of them"
         )
-    return v
+    return KeyValues(k, v)
 
 
-def check_sinks(frame: Frame, sinks: Any) -> Array | None:
+def check_sinks(frame: Frame, sinks: Any) -> Operand | None:
     if sinks is None:
         return None
-    sinks = frame.floats("sinks", sinks)
-    q_heads = frame.lead.shape[-3]
+    sinks, q_heads = frame.floats("sinks", sinks), frame.lead.shape[-3]
     if sinks.shape != (q_heads,):
         raise ValueError(
-            f"sinks must have shape (q_heads,) = ({q_heads},), got {tuple(sinks.shape)}"
+            f"sinks must have shape (q_heads,) = ({q_heads},), got {sinks.shape}"
         )
     return frame.summable(sinks)
 
 
-def check_scoring(
-    frame: Frame,
-    kv_len: int,
-    keys: KeyRange,
-    mask: Any,
-    scale: float | None,
-    softcap: float | None,
+def lower_scoring(
+    frame: Frame, kv: KeyValues, keys: KeyRange, scale: Any, softcap: Any, mask: Any
 ) -> Scoring:
     return Scoring(
-        softmax_scale(scale, frame.lead.shape[-1], frame.sum_dtype),
-        score_cap(softcap, frame.sum_dtype),
-        None if mask is None else _check_mask(frame, kv_len, mask),
+        apply(softmax_scale, scale, frame.lead.shape[-1], frame.acc_dtype),
+        apply(score_cap, softcap, frame.acc_dtype),
+        None if mask is None else _check_mask(frame, kv.kv_len, mask),
         keys,
     )
 
 
-def _check_mask(frame: Frame, kv_len: int, mask: Any) -> Array:
-    mask = frame.small("mask", mask)
-    dtype = dtype_name(mask)
-    if dtype != "bool" and dtype not in LOWEST:
+def _check_mask(frame: Frame, kv_len: int, value: Any) -> Operand:
+    mask = frame.small("mask", value)
+    if mask.dtype != "bool" and mask.dtype not in FLOATS:
         raise TypeError(
             f"mask must be boolean (True attends) or float (added to the scores), "
-            f"got {dtype}; for ones and zeros, pass mask != 0"
+            f"got {mask.dtype}; for ones and zeros, pass mask != 0"
         )
     full = (*frame.lead.shape[:-1], kv_len)
-    expected = full[-frame.rank :]
     fits = mask.ndim <= 2 or mask.ndim == frame.rank
     if not (fits and broadcasts(mask.shape, full[len(full) - mask.ndim :])):
         raise ValueError(
-            f"mask must broadcast to {expected}, which is (*batch, q_heads, q_len, "
-            "kv_len) in either layout, from that rank or from at most 2 axes, "
-            f"got {tuple(mask.shape)}; insert axes of size 1, as in mask[:, None, None]"
+            f"mask must broadcast to {full[-frame.rank :]}, which is (*batch, q_heads, "
+            "q_len, kv_len) in either layout, from that rank or from at most 2 axes, "
+            f"got {mask.shape}; insert axes of size 1, as in mask[:, None, None]"
         )
-    if type(mask) is np.ndarray:
-        mask = without_repeats(mask)
-        if frame.library.dtype(dtype, frame.lead) is None:
-            # In the dtype that the device has, the lowest value would not hide.
-            mask = np.where(mask == LOWEST[dtype], -np.inf, mask.astype(np.float64))
-    return frame.place(mask)[(None,) * (len(full) - mask.ndim) + (...,)]
+    return frame.place(mask, is_mask=True).expand(len(full) - mask.ndim)
 
 
 def attend(
-    frame: Frame, call: AttentionCall | SparseCall, out: Array, backend: str | None
+    frame: Frame,
+    call: AttentionCall,
+    sinks: Any,
+    return_lse: bool,
+    out: Any,
+    backend: str | None,
 ) -> Any:
-    """Run dense or sparse attention, and return what the public call does."""
-    destination = None
+    """Finish dense or sparse attention, and return what the public call does."""
+    call = call._replace(
+        sinks=check_sinks(frame, sinks),
+        return_lse=flag("return_lse", return_lse),
+        seq_major=frame.seq_major,
+    )
+    finish: Any = frame.leave
     if out is not None:
-        shape = (*call.q.shape[:-1], call.v.shape[-1])
-        dtypes = frame.dtype, frame.sum_dtype
-        destination = Destination(frame, "out", out, shape, dtypes)
-        call = call._replace(
-            out=destination.view if destination.is_safe(arrays_in(call)) else None,
-            unrounded=destination.dtype != frame.dtype,
-        )
-    result, lse = run_batched(frame.library, call, frame.batch, backend)
-    result = frame.leave(result) if destination is None else destination.fill(result)
-    return (result, frame.drop_axes(lse)) if call.return_lse else result
+        dtypes = frame.dtype, frame.acc_dtype
+        destination = Destination(frame, "out", out, call.results[0].shape, dtypes)
+        call = call._replace(out=destination.view, unrounded=out.dtype != frame.dtype)
+        finish = destination.fill
+    result, *lse = frame.run(call, backend, 2 if call.return_lse else 1)
+    return (finish(result), frame.drop_axes(*lse)) if lse else finish(result)

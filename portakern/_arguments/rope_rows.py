@@ -1,68 +1,54 @@
 """Check RoPE's tables, and work out which of their rows each token uses."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from portakern._arguments.frame import Frame
-from portakern._arguments.integers import (
-    as_index,
-    counting_up,
-    extremes,
-    shift_and_clip,
-)
-from portakern._arguments.key_range import batch_offsets
+from portakern._arguments.placement import extremes
 from portakern._arguments.scalars import integer, is_int
-from portakern._contract import Array
+from portakern._contract.calls import RopeCall
+from portakern._plans.tape import Operand, apply
 
 
-class TableRows(NamedTuple):
-    cos: Array
-    sin: Array
-    positions: Array | None
-    offset: int
-
-
-def check_tables(
+def lower_rope(
     frame: Frame,
     cos: Any,
     sin: Any,
     positions: Any,
     offset: Any,
     rotary_dim: int | None,
-) -> TableRows:
+) -> RopeCall:
     cos, sin = frame.floats("cos", cos), frame.floats("sin", sin)
     if sin.shape != cos.shape:
         raise ValueError(
-            f"sin must have the shape of cos, {tuple(cos.shape)}, "
-            f"got {tuple(sin.shape)}"
+            f"sin must have the shape of cos, {cos.shape}, got {sin.shape}"
         )
     seq, dim = frame.lead.shape[-2:]
-    _check_width(frame, tuple(cos.shape), dim, rotary_dim)
+    _check_width(frame, cos.shape, dim, rotary_dim)
     cos, sin = frame.place(cos), frame.place(sin)
-    has_offset = not is_int(offset) or offset != 0
+    call = RopeCall(frame.lead, cos, sin, 0, seq_major=frame.seq_major)
 
     if cos.ndim > 2:
-        if positions is not None or has_offset:
-            raise ValueError(
-                "positions and offset need tables of shape (rows, rotary_dim / 2), but "
-                f"cos has shape {tuple(cos.shape)}, which gives each token its own row"
-            )
+        message = (
+            "positions and offset need tables of shape (rows, rotary_dim / 2), but "
+            f"cos has shape {cos.shape}, which gives each token its own row"
+        )
+        apply(_refuse_offset, offset if positions is None else None, message)
         _check_length(frame, "cos", cos.shape[-2], seq)
-        return TableRows(frame.per_batch("cos", cos, *cos.shape[-2:]), sin, None, 0)
+        frame.per_batch("cos", cos, *cos.shape[-2:])
+        return call
 
     rows = cos.shape[0]
-    cos, sin = frame.for_all_batches(cos), frame.for_all_batches(sin)
+    call = call._replace(cos=frame.for_all_batches(cos), sin=frame.for_all_batches(sin))
     if positions is not None:
-        if has_offset:
-            raise ValueError("give positions or offset, not both; add it to positions")
-        return TableRows(cos, sin, _check_positions(frame, positions, seq, rows), 0)
+        message = "give positions or offset, not both; add it to positions"
+        apply(_refuse_offset, offset, message)
+        return call._replace(positions=_check_positions(frame, positions, seq, rows))
     if is_int(offset):
-        offset = int(offset) if seq else 0
-        _check_span(frame, "offset", (offset, offset), seq, rows)
-        return TableRows(cos, sin, None, offset)
-    offsets = batch_offsets(frame, "offset", offset)
-    _check_span(frame, "offset", extremes(offsets), seq, rows)
-    positions = counting_up(shift_and_clip(offsets, 0, -seq, rows), seq)
-    return TableRows(cos, sin, frame.place(positions), 0)
+        apply(_check_span, offset, None, "offset", seq, rows, frame.layout_hint)
+        return call._replace(offset=offset if seq else 0)
+    offsets = frame.per_batch("offset", frame.integers("offset", offset))
+    apply(_check_span, offsets, offsets.library, "offset", seq, rows, frame.layout_hint)
+    return call._replace(offsets=frame.place_indices(offsets))
 
 
 def _check_width(
@@ -91,20 +77,23 @@ def _check_width(
         )
 
 
-def _check_positions(frame: Frame, positions: Any, seq: int, rows: int) -> Array:
-    if is_int(positions):
+def _check_positions(frame: Frame, value: Any, seq: int, rows: int) -> Operand:
+    if is_int(value):
         raise TypeError(
-            f"positions must hold one integer for each token, got the int {positions}; "
+            f"positions must hold one integer for each token, got the int {value}; "
             "to start from that position, pass offset="
         )
-    positions = frame.integers("positions", positions)
+    positions = frame.integers("positions", value)
+    if positions.ndim == 0:
+        raise ValueError("positions must have shape (seq,) or (*batch, seq), got ()")
     if positions.ndim == 1:
         positions = frame.for_all_batches(positions)
     else:
         positions = frame.per_batch("positions", positions, seq)
     _check_length(frame, "positions", positions.shape[-1], seq)
-    _check_span(frame, "positions", extremes(positions), 1, rows)
-    return frame.place(as_index(positions, rows))
+    hint = frame.layout_hint
+    apply(_check_span, positions, positions.library, "positions", 1, rows, hint)
+    return frame.place_indices(positions)
 
 
 def _check_length(frame: Frame, name: str, length: int, seq: int) -> None:
@@ -115,15 +104,21 @@ def _check_length(frame: Frame, name: str, length: int, seq: int) -> None:
         )
 
 
+def _refuse_offset(offset: Any, message: str) -> None:
+    if not is_int(offset) or offset != 0:
+        raise ValueError(message)
+
+
 def _check_span(
-    frame: Frame, name: str, firsts: tuple[int, int] | None, count: int, rows: int
+    firsts: Any, library: Any, name: str, count: int, rows: int, hint: str
 ) -> None:
-    """Check that `count` rows exist after the least and the greatest first row."""
-    if firsts is None or count == 0:
+    """Check that `count` rows exist from each first row: an int, or an array's."""
+    span = (firsts, firsts) if library is None else extremes(firsts, library)
+    if span is None or count == 0:
         return
-    low, high = firsts[0], firsts[1] + count - 1
+    low, high = span[0], span[1] + count - 1
     if low < 0 or high >= rows:
-        cure = "; build longer tables" + frame.layout_hint if high >= rows else ""
+        cure = "; build longer tables" + hint if high >= rows else ""
         raise ValueError(
             f"{name} must keep every token within the {rows} rows of cos and sin, "
             f"got positions from {low} to {high}{cure}"

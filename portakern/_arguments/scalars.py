@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from portakern._contract import LOWEST
+from portakern._contract.dtypes import FLOATS
+from portakern._plans.tape import MovingInt, type_name
 
 _SMALLEST = {"float32": 2.0**-126, "float64": 2.0**-1022}
-_INTEGERS = (int, np.integer)
+_INTEGERS = (int, np.integer, MovingInt)
 
 
 def flag(name: str, value: object) -> bool:
@@ -32,7 +33,7 @@ def integer(name: str, value: Any) -> int:
 def number(name: str, value: object, dtype: str) -> float:
     """Check a real number that kernels will hold in `dtype`."""
     result = value if type(value) is float else _as_float(name, value)
-    if not abs(result) <= -LOWEST[dtype]:
+    if not abs(result) <= -FLOATS[dtype].lowest:
         raise ValueError(f"{name} must be finite in {dtype}, got {value!r}")
     return result
 
@@ -75,7 +76,7 @@ def score_cap(softcap: object, dtype: str) -> float | None:
 
 def pair(name: str, value: object, meaning: str) -> tuple[Any, Any]:
     if not isinstance(value, (tuple, list)):
-        raise TypeError(f"{name} must be a pair {meaning}, got {type(value).__name__}")
+        raise TypeError(f"{name} must be a pair {meaning}, got {type_name(value)}")
     if len(value) != 2:
         raise ValueError(f"{name} must be a pair {meaning}, got {len(value)} items")
     return value[0], value[1]

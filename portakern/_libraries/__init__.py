@@ -5,7 +5,7 @@ import sys
 
 import array_api_compat
 
-from portakern._contract import Array
+from portakern._contract.dtypes import Array
 from portakern._libraries.base import Library
 from portakern._libraries.numpy import LIBRARY as NUMPY
 

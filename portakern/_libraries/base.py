@@ -2,21 +2,22 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from functools import partial
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import array_api_compat
 import numpy as np
 from numpy.typing import NDArray
 
-from portakern._contract import Array, Call, DeclinedError, Results
-from portakern._dispatch import dispatch, execute, load
+from portakern._contract.backend import DeclinedError, Run
+from portakern._contract.calls import Call, Results
+from portakern._contract.dtypes import Array
+from portakern._contract.fields import map_fields, without_out
+from portakern._dispatch import Route, load
 from portakern._portable.softmax import merge
-from portakern._records import lead_array, map_arrays, without_out
-
-Returned = TypeVar("Returned")
 
 _DLPACK_CPU = 1
 
@@ -26,31 +27,37 @@ class Library:
 
     takes_batch_axes = False  # `run` accepts any number of batch axes, not only one.
     takes_host_arguments = False  # `run` accepts NumPy arrays for small arguments.
+    has_current_device = False  # Array code must run inside ``with array.device``.
 
     def __init__(self, xp: Any) -> None:
         self.xp = xp
         self.name: str = xp.__name__.rpartition(".")[2]
 
-    def call(
-        self,
-        function: Callable[..., Returned],
-        arguments: tuple[Any, ...],
-        options: dict[str, Any],
-    ) -> Returned:
-        """Make a public call. A library may know a quicker way to the same result."""
-        return function(*arguments, **options)
+    def call_on_views(self, function: Any, arguments: Any, options: Any) -> Any:
+        """Make a public call on NumPy views of its arrays, or return None not to."""
+
+    def check(self, name: str, array: Array) -> Hashable | None:
+        """Refuse an argument, or return what a plan must know beyond shape and dtype.
+
+        None means that a plan for this array must not be kept.
+        """
+        return str(self.device(array))
+
+    def is_plain(self, array: Array) -> bool:
+        """Say whether every array with this one's signature can skip `plain`."""
+        return True
+
+    def plain(self, array: Array) -> Array:
+        """Return an argument in the form that back ends take."""
+        return array
 
     def accept(self, name: str, array: Array) -> Array:
-        """Return an argument in the plain form that back ends take, or refuse it."""
-        return array
+        self.check(name, array)
+        return self.plain(array)
 
     def device(self, array: Array) -> Any:
         """Return the array's device, or None if it has none yet."""
-        return array_api_compat.device(array)
-
-    def device_scope(self, array: Array) -> AbstractContextManager[Any] | None:
-        """Make the array's device current, for libraries that compute on that one."""
-        return None
+        return getattr(array, "device", "cpu")
 
     def quietly(self) -> AbstractContextManager[Any]:
         """Keep array code from warning about infinities and NaN."""
@@ -62,12 +69,11 @@ class Library:
         return info.dtypes(device=self.device(like)).get(name)
 
     def swap_axes(self, array: Array, first: int, second: int) -> Array:
+        if hasattr(array, "swapaxes"):  # The standard lacks it.
+            return array.swapaxes(first, second)
         axes = list(range(array.ndim))
         axes[first], axes[second] = axes[second], axes[first]
         return self.xp.permute_dims(array, tuple(axes))
-
-    def clip(self, array: Array, low: int, high: int) -> Array:
-        return self.xp.clip(array, low, high)
 
     def from_host(self, array: NDArray[Any], like: Array) -> Array:
         """Put a NumPy array, of a dtype that the library has, beside `like`."""
@@ -108,27 +114,27 @@ class Library:
         """Name the back end that belongs to the array's memory."""
         return "portable" if self.host_view(array) is None else "numba"
 
-    def run(self, call: Call, backend: str | None) -> Results:
-        """Compute a call. Libraries that record or defer work step in here."""
-        native = self.native_backend(lead_array(call))
-        return dispatch(call, backend, native, self.attempt)
+    def prepare(self, backend: str | None) -> Run:
+        """Return a function that computes calls, which must all have one form."""
+        return partial(self.run, Route(backend))
 
-    def merge(
-        self, outs: Sequence[Array], lses: Sequence[Array], sinks: Array | None
-    ) -> tuple[Array, Array]:
-        """Join partial results, in the dtype of `lses`."""
+    def run(self, route: Route, call: Call) -> Results:
+        """Compute a call. Libraries that record or defer work step in here."""
+        return route.dispatch(call, self.native_backend(call.q), self.attempt)
+
+    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
         with self.quietly():
             return merge(self.xp, outs, lses, sinks)
 
-    def attempt(self, call: Call, backend: str) -> Results:
+    def attempt(self, route: Route, call: Call, backend: str) -> Results:
         """Run a call on one back end, lending it the arrays in the form it takes."""
         if backend == "portable":
-            return execute(call, backend)
-        like = lead_array(call)
-        self.check_reach(like, backend)
+            return route.execute(call, backend)
+        self.check_reach(call.q, backend)
         # A view of `out` is not the caller's object, so results are always new.
-        results = execute(map_arrays(self.host_view, without_out(call)), backend)
-        return map_arrays(lambda result: self.from_host(result, like), results)
+        views = map_fields(lambda x, _: self.host_view(x), without_out(call))
+        results = route.execute(views, backend)
+        return map_results(partial(self.from_host, like=call.q), results)
 
     def check_reach(self, array: Array, backend: str) -> None:
         """Decline unless the array's memory is the back end's: arrays never move."""
@@ -137,6 +143,10 @@ class Library:
                 f"it does not take {self.name} arrays on {self.device(array)}; "
                 "move them, or leave out backend="
             )
+
+
+def map_results(function: Callable[[Array], Array], results: Results) -> Results:
+    return tuple([None if result is None else function(result) for result in results])
 
 
 def import_cupy() -> Any:

@@ -1,22 +1,93 @@
 """Fold any number of batch axes into the single one that back ends take."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
-from portakern._contract import Array, Call, Results
-from portakern._libraries import Library
-from portakern._records import arrays_in, lead_array, map_arrays, without_out
+import numpy as np
+
+from portakern._contract.backend import Run
+from portakern._contract.calls import Call, Results
+from portakern._contract.dtypes import Array
+from portakern._contract.fields import (
+    FIELDS,
+    Field,
+    arrays_of,
+    destinations,
+    map_fields,
+)
+from portakern._libraries.base import Library
+from portakern._libraries.numpy import LIBRARY as NUMPY
 
 
-def run_batched(
-    library: Library, call: Call, batch: tuple[int, ...], backend: str | None
-) -> Results:
-    """Run a call whose arrays all begin with `batch`, but for the 1-D ones."""
-    if len(batch) < 2 or library.takes_batch_axes:
-        return library.run(call, backend)
-    if all(_folds_freely(library, x, batch) for x in arrays_in(call)):
-        return _run_folded(library, call, batch, backend)
-    return _run_by_slices(library, call, batch, backend)
+def prepare_batched(library: Library, rank: int, backend: str | None) -> Run:
+    """Like `Library.prepare`, for calls with `rank` batch axes."""
+    if rank < 2 or library.takes_batch_axes:
+        return library.prepare(backend)
+    # Each axis that is looped over, and not folded, leaves calls of another form.
+    return partial(_run, library, [library.prepare(backend) for _ in range(rank)])
+
+
+def run_on_host(call: Call, backend: str | None) -> Results:
+    return prepare_batched(NUMPY, call.q.ndim - 3, backend)(call)
+
+
+def run_mapped(call: Call, backend: str | None) -> Results:
+    """Run NumPy arrays under ``vmap``: all have more leading axes, which broadcast."""
+    depth, fields, arrays = call.q.ndim - 4, FIELDS[type(call)], arrays_of(call)
+    mapped = np.broadcast_shapes(*(x.shape[:depth] for x in arrays.values()))
+    for name, array in arrays.items():
+        # Positions name rows of one table, so tables cannot differ within a batch.
+        shared = not _has_batch(fields[name]) or "rows" in fields[name].axes
+        if shared and math.prod(array.shape[:depth]) > 1:
+            parts = (map_fields(partial(_row, 0, i), call) for i in range(mapped[0]))
+            results = [run_mapped(part, backend) for part in parts]
+            return tuple(map(np.stack, zip(*results, strict=True)))
+
+    def as_batch(array: Array, field: Field) -> Array:
+        if not _has_batch(field):
+            return array[(0,) * depth]
+        full = (*mapped, *array.shape[depth:])
+        return array if field.broadcasts[0] else np.broadcast_to(array, full)
+
+    return run_on_host(map_fields(as_batch, call) if depth else call, backend)
+
+
+def _run(library: Library, runs: Sequence[Run], call: Call) -> Results:
+    batch, fields = tuple(call.q.shape[:-3]), FIELDS[type(call)]
+    arrays = [x for name, x in arrays_of(call).items() if _has_batch(fields[name])]
+    if all(_folds_freely(library, array, batch) for array in arrays):
+        part = _map_batches(partial(_fold, library, batch), call)
+        parts = [runs[len(batch) - 1](part)]
+    else:
+        axis = batch.index(min(size for size in batch if size > 1))
+        parts = []
+        for index in range(batch[axis]):
+            part = _map_batches(partial(_row, axis, index), call)
+            parts.append(_run(library, runs, part))
+
+    def join(position: int, pieces: Results) -> Array:
+        outs, views = (destinations(x)[position : position + 1] for x in (call, part))
+        if pieces[0] is None or (views and pieces[-1] is views[0]):
+            return None if pieces[0] is None else outs[0]
+        if len(pieces) > 1:
+            return library.xp.stack(pieces, axis=axis)
+        return library.xp.reshape(pieces[0], (*batch, *pieces[0].shape[1:]))
+
+    return tuple([join(*each) for each in enumerate(zip(*parts, strict=True))])
+
+
+def _has_batch(field: Field) -> bool:
+    return field.axes[0] == "batch"
+
+
+def _map_batches(function: partial[Array], call: Call) -> Call:
+    return map_fields(lambda x, f: function(x, f) if _has_batch(f) else x, call)
+
+
+def _row(axis: int, index: int, array: Array, _: Field) -> Array:
+    return array[(slice(None),) * axis + (min(index, array.shape[axis] - 1), ...)]
 
 
 def _is_shared(array: Array, batch: tuple[int, ...]) -> bool:
@@ -25,76 +96,20 @@ def _is_shared(array: Array, batch: tuple[int, ...]) -> bool:
 
 def _folds_freely(library: Library, array: Array, batch: tuple[int, ...]) -> bool:
     """Say whether the batch axes merge into one without a copy."""
-    if array.ndim == 1 or 0 in batch or 0 in array.shape or _is_shared(array, batch):
+    if len(batch) < 2 or 0 in batch or 0 in array.shape or _is_shared(array, batch):
         return True
     footprint = library.footprint(array)
     if footprint is None:
         return True  # There is no memory to save: the array is lazy or opaque.
-    axes = [
-        (size, stride if own == size else 0)
-        for size, own, stride in zip(
-            batch, array.shape, footprint.strides, strict=False
-        )
-        if size > 1
-    ]
+    steps = zip(batch, array.shape, footprint.strides, strict=False)
+    axes = [(n, stride if own == n else 0) for n, own, stride in steps if n > 1]
     return all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
 
 
-def _run_folded(
-    library: Library, call: Call, batch: tuple[int, ...], backend: str | None
-) -> Results:
-    xp = library.xp
-
-    def fold(array: Array) -> Array:
-        if array.ndim == 1:
-            return array
-        tail = tuple(array.shape[len(batch) :])
-        if _is_shared(array, batch):
-            return xp.reshape(array, (1, *tail))
-        if array.shape[: len(batch)] != batch:
-            array = xp.broadcast_to(array, (*batch, *tail))
-        return xp.reshape(array, (math.prod(batch), *tail))
-
-    # An opaque `out` might be folded into a copy, and the result lost there.
-    if library.footprint(lead_array(call)) is None:
-        call = without_out(call)
-    folded = map_arrays(fold, call)
-    results = library.run(folded, backend)
-    unfolded = map_arrays(lambda x: xp.reshape(x, (*batch, *x.shape[1:])), results)
-    written = _written(call, folded, results)
-    return tuple(written.get(i, result) for i, result in enumerate(unfolded))
-
-
-def _run_by_slices(
-    library: Library, call: Call, batch: tuple[int, ...], backend: str | None
-) -> Results:
-    """Loop over the shortest batch axis."""
-    axis = batch.index(min(size for size in batch if size > 1))
-    rest = batch[:axis] + batch[axis + 1 :]
-    parts = []
-    for index in range(batch[axis]):
-        part = _slice_of(call, axis, index)
-        parts.append(run_batched(library, part, rest, backend))
-    written = _written(call, part, parts[-1])
-
-    def join(position: int) -> Array:
-        if position in written or parts[0][position] is None:
-            return written.get(position)
-        return library.xp.stack([results[position] for results in parts], axis=axis)
-
-    return tuple(join(position) for position in range(len(parts[0])))
-
-
-def _slice_of(call: Call, axis: int, index: int) -> Call:
-    def take(array: Array) -> Array:
-        if array.ndim == 1:
-            return array
-        return array[(slice(None),) * axis + (min(index, array.shape[axis] - 1), ...)]
-
-    return map_arrays(take, call)
-
-
-def _written(call: Call, view: Call, results: Results) -> dict[int, Array]:
-    """Find the destinations of `call` that a back end filled through `view`."""
-    outs, views = (arrays_in(getattr(each, "out", None)) for each in (call, view))
-    return {i: out for i, out in enumerate(outs) if results[i] is views[i]}
+def _fold(library: Library, batch: tuple[int, ...], array: Array, _: Field) -> Array:
+    xp, tail = library.xp, tuple(array.shape[len(batch) :])
+    if _is_shared(array, batch):
+        return xp.reshape(array, (1, *tail))
+    if array.shape[: len(batch)] != batch:
+        array = xp.broadcast_to(array, (*batch, *tail))
+    return xp.reshape(array, (math.prod(batch), *tail))

@@ -5,11 +5,11 @@ from typing import Any
 import array_api_compat.cupy
 from numpy.typing import NDArray
 
-from portakern._contract import Array, BackwardCall, Call, IndexerCall, Results
-from portakern._dispatch import execute
+from portakern._contract.calls import Call, Results
+from portakern._contract.dtypes import Array
+from portakern._dispatch import Route
 from portakern._libraries.base import Library, device_footprint
 from portakern._libraries.numpy import numpy_dtype
-from portakern._records import arrays_in, lead_array
 
 
 def _is_aligned(array: Array) -> bool:
@@ -24,33 +24,23 @@ def _as_bytes(array: Array) -> Array:
     return array[..., None].view("uint8")
 
 
-def _aligned(array: Array) -> Array:
-    if _is_aligned(array):
-        return array
-    with array.device:
-        return _as_bytes(array).copy().view(array.dtype)[..., 0]
-
-
 class CupyLibrary(Library):
-    def accept(self, name: str, array: Array) -> Array:
-        # A destination must stay the caller's memory; see `attempt` and `assign`.
-        return array if name in ("out", "out[0]", "out[1]") else _aligned(array)
+    has_current_device = True
 
-    def device(self, array: Array) -> Any:
-        return array.device
+    def check(self, name: str, array: Array) -> int:
+        return int(array.device.id)
 
-    def device_scope(self, array: Array) -> Any:
-        return array.device
+    def is_plain(self, array: Array) -> bool:
+        return False
+
+    def plain(self, array: Array) -> Array:
+        if _is_aligned(array):
+            return array
+        with array.device:
+            return _as_bytes(array).copy().view(array.dtype)[..., 0]
 
     def dtype(self, name: str, like: Array) -> Any:
         return numpy_dtype(name)
-
-    def swap_axes(self, array: Array, first: int, second: int) -> Array:
-        return array.swapaxes(first, second)
-
-    def clip(self, array: Array, low: int, high: int) -> Array:
-        # array-api-compat's clip indexes with a mask, which waits for the GPU.
-        return array.clip(low, high)
 
     def from_host(self, array: NDArray[Any], like: Array) -> Array:
         with like.device:
@@ -76,20 +66,10 @@ class CupyLibrary(Library):
     def native_backend(self, array: Array) -> str:
         return "cupy"
 
-    def attempt(self, call: Call, backend: str) -> Results:
-        like = lead_array(call)
+    def attempt(self, route: Route, call: Call, backend: str) -> Results:
         if backend != "portable":
-            self.check_reach(like, backend)
-        if isinstance(call, BackwardCall):  # Its argument `out` is an input.
-            call = call._replace(result=_aligned(call.result))
-        elif not (
-            isinstance(call, IndexerCall)
-            or call.out is None
-            or all(map(_is_aligned, arrays_in(call.out)))
-        ):
-            call = call._replace(out=None)
-        with like.device:
-            return execute(call, backend)
+            self.check_reach(call.q, backend)
+        return route.execute(call, backend)
 
 
 LIBRARY = CupyLibrary(array_api_compat.cupy)

@@ -11,13 +11,15 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from numpy.typing import NDArray
 
-from portakern._contract import Array, Call, DeclinedError, IndexerCall, Results
-from portakern._dispatch import execute, load
-from portakern._libraries.base import Library, import_cupy
-from portakern._libraries.gradients import Pullback, form_of
+from portakern._contract.backend import DeclinedError
+from portakern._contract.calls import Call, Results
+from portakern._contract.dtypes import Array
+from portakern._contract.fields import arrays_of, complete, form_of, map_fields, replace
+from portakern._dispatch import Route, find_operation, load
+from portakern._libraries.base import Library, import_cupy, map_results
+from portakern._libraries.batching import run_mapped
+from portakern._libraries.gradients import Pullback
 from portakern._libraries.numpy import numpy_dtype
-from portakern._records import arrays_in, lead_array, map_arrays, with_arrays
-from portakern._results import complete, expected_results
 
 _BACKENDS = {"cpu": "numba", "gpu": "cupy", "neuron": "nki"}
 
@@ -26,6 +28,9 @@ class JaxLibrary(Library):
     def __init__(self) -> None:
         super().__init__(jnp)
         self.name = "jax"
+
+    def check(self, name: str, array: Array) -> Any:
+        return self.device(array), self.dtype("int64", array) is None
 
     def device(self, array: Array) -> Any:
         # JAX moves an array that is not committed to wherever it is used.
@@ -60,27 +65,26 @@ class JaxLibrary(Library):
             return _BACKENDS.get(jax.default_backend(), "portable")
         return _BACKENDS.get(next(iter(array.devices())).platform, "portable")
 
-    def run(self, call: Call, backend: str | None) -> Results:
+    def run(self, route: Route, call: Call) -> Results:
         # Array code that was asked for by name is left open to every transformation.
-        if backend == "portable" or not _is_traced(call):
-            return super().run(call, backend)
-        results: Results = _run(form_of(complete(call)), backend, arrays_in(call))
+        if route.requested == "portable" or not _is_traced(call):
+            return super().run(route, call)
+        call = complete(call)
+        results: Results = _run(_blank(call), route.requested, arrays_of(call))
         return results
 
-    def attempt(self, call: Call, backend: str) -> Results:
-        like = lead_array(call)
+    def attempt(self, route: Route, call: Call, backend: str) -> Results:
         if backend != "portable":
-            self.check_reach(like, backend)
+            self.check_reach(call.q, backend)
         if backend in ("portable", "nki"):
-            return execute(call, backend)
+            return route.execute(call, backend)
         if backend == "numba" and _is_traced(call):
             return _call_back(call)
-        if not all(map(_only_device, arrays_in(call))):
+        if not all(map(_only_device, arrays_of(call).values())):
             raise DeclinedError("JAX does not lend traced or sharded arrays")
         if backend == "cupy":
-            return _run_on_cuda(call)
-        results = execute(map_arrays(np.asarray, call), backend)
-        return map_arrays(lambda result: self.from_host(result, like), results)
+            return _run_on_cuda(route, call)
+        return super().attempt(route, call, backend)
 
 
 def _only_device(array: Array) -> Any:
@@ -90,28 +94,33 @@ def _only_device(array: Array) -> Any:
 
 
 def _is_traced(call: Call) -> bool:
-    return any(isinstance(array, jax.core.Tracer) for array in arrays_in(call))
+    return any(isinstance(x, jax.core.Tracer) for x in arrays_of(call).values())
+
+
+def _blank(call: Call) -> Call:
+    """Drop a call's arrays. What is left is hashable, and `replace` refills it."""
+    return map_fields(lambda *_: ..., call)
 
 
 def _call_back(call: Call) -> Results:
     """Have the compiled program call the CPU kernels when it runs."""
     load("numba").describe()  # By then it would be too late to decline.
-    form, inputs = form_of(call), arrays_in(call)
-    dtypes = [array.dtype for array in inputs]
+    find_operation("numba", form_of(call))
+    blank, inputs = _blank(call), arrays_of(call)
+    dtypes = {name: array.dtype for name, array in inputs.items()}
 
-    def run_kernel(*words: Array) -> Results:
-        arrays = map(_from_words, map(np.asarray, words), dtypes)
-        return tuple(map(_as_words, execute(with_arrays(form, arrays), "numba")))
+    def run_kernel(**words: Array) -> Results:
+        arrays = {n: _from_words(np.asarray(x), dtypes[n]) for n, x in words.items()}
+        return tuple(map(_as_words, run_mapped(replace(blank, **arrays), "numba")))
 
     expected = [
-        jax.ShapeDtypeStruct(result.shape, numpy_dtype(result.dtype))
-        for result in expected_results(call)
+        jax.ShapeDtypeStruct(x.shape, numpy_dtype(x.dtype)) for x in call.results
     ]
     words = jax.pure_callback(
         run_kernel,
         tuple(jax.eval_shape(_as_words, result) for result in expected),
-        *map(_as_words, inputs),
-        vmap_method="sequential",
+        vmap_method="expand_dims",
+        **{name: _as_words(array) for name, array in inputs.items()},
     )
     return tuple(map(_from_words, words, (result.dtype for result in expected)))
 
@@ -129,7 +138,7 @@ def _from_words(array: Array, dtype: Any) -> Array:
     return array.view(dtype)[..., 0] if dtype.itemsize == 8 else array
 
 
-def _run_on_cuda(call: Call) -> Results:
+def _run_on_cuda(route: Route, call: Call) -> Results:
     """Launch on CuPy's stream, and order it with JAX's both ways without waiting.
 
     DLPack makes the borrower's stream follow the lender's, but says nothing of when the
@@ -139,40 +148,37 @@ def _run_on_cuda(call: Call) -> Results:
     `results` let go of their memory.
     """
     cupy = import_cupy()
-    if not isinstance(call, IndexerCall):  # JAX prefers its default order in memory.
-        call = call._replace(seq_major=False)
-    device = cupy.cuda.Device(_only_device(lead_array(call)).local_hardware_id)
+    call = replace(call, seq_major=False)  # JAX prefers its default order in memory.
+    device = cupy.cuda.Device(_only_device(call.q).local_hardware_id)
     # Concrete arrays may be met inside a trace, which would put the copies off.
     with device, jax.ensure_compile_time_eval():
-        lent = map_arrays(cupy.from_dlpack, call)
-        results = execute(lent, "cupy")
-        copies = map_arrays(lambda result: jnp.from_dlpack(result).copy(), results)
-        map_arrays(cupy.from_dlpack, copies)
+        lent = map_fields(lambda array, _: cupy.from_dlpack(array), call)
+        results = route.execute(lent, "cupy")
+        copies = map_results(lambda result: jnp.from_dlpack(result).copy(), results)
+        map_results(cupy.from_dlpack, copies)
         return copies
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _run(form: Call, backend: str | None, arrays: list[Array]) -> Results:
-    return Library.run(LIBRARY, with_arrays(form, arrays), backend)
+def _run(blank: Call, backend: str | None, arrays: dict[str, Array]) -> Results:
+    return Library.run(LIBRARY, Route(backend), replace(blank, **arrays))
 
 
 def _run_and_save(
-    form: Call, backend: str | None, primals: list[Any]
+    blank: Call, backend: str | None, primals: dict[str, Any]
 ) -> tuple[Results, Any]:
-    arrays = [primal.value for primal in primals]
-    wanted = tuple(
-        primal.perturbed and jnp.issubdtype(primal.value.dtype, jnp.floating)
-        for primal in primals
-    )
-    results = _run(form, backend, arrays)
-    pullback = Pullback(LIBRARY, jax.vjp, backend, form, wanted)
+    arrays = {name: primal.value for name, primal in primals.items()}
+    floats = [n for n, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
+    wanted = tuple(name for name in floats if primals[name].perturbed)
+    results = _run(blank, backend, arrays)
+    pullback = Pullback(LIBRARY, jax.vjp, backend, blank, wanted)
     # A Partial carries its function through a transformation, beside its arrays.
-    return results, jax.tree_util.Partial(pullback, pullback.to_save(arrays, results))
+    return results, jax.tree_util.Partial(pullback, *pullback.to_save(arrays, results))
 
 
 def _backward(
-    form: Call, backend: str | None, pull: Any, douts: Results
-) -> tuple[list[Array | None]]:
+    blank: Call, backend: str | None, pull: Any, douts: Results
+) -> tuple[dict[str, Array | None]]:
     def dense(dout: Any) -> Array:
         if dout.dtype == jax.dtypes.float0:
             return None
@@ -180,7 +186,7 @@ def _backward(
             return jnp.zeros(dout.shape, dout.dtype)
         return jnp.asarray(dout)
 
-    return (pull(tuple(map(dense, douts))),)
+    return (dict.fromkeys(arrays_of(blank)) | pull(tuple(map(dense, douts))),)
 
 
 _run.defvjp(_run_and_save, _backward, symbolic_zeros=True)

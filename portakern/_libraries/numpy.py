@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from portakern._contract import Array, Call, Results
-from portakern._dispatch import dispatch, execute
+from portakern._contract.backend import Run
+from portakern._contract.dtypes import Array
+from portakern._dispatch import Route
 from portakern._libraries.base import Library
 
 
@@ -19,6 +20,20 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return bfloat16
 
 
+def as_numpy(name: str, value: object) -> Array:
+    if not isinstance(value, list | tuple | range | np.generic):
+        raise TypeError(
+            f"{name} must be an array or a list, got {type(value).__name__}"
+        )
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular list of numbers") from error
+    if array.dtype.hasobject:
+        raise TypeError(f"{name} must hold numbers that fit in 64 bits")
+    return array
+
+
 def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
     """Shrink broadcast axes to size 1, so that a copy does not expand them."""
     return array[(*(slice(None if step else 1) for step in array.strides), ...)]
@@ -27,55 +42,40 @@ def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
 class NumpyLibrary(Library):
     takes_host_arguments = True
 
-    def accept(self, name: str, array: Array) -> Array:
-        if type(array) is not np.ndarray:
-            if isinstance(array, np.ma.MaskedArray):
-                raise TypeError(
-                    f"{name} is a masked array, whose mask would be ignored; "
-                    f"pass {name}.filled(...), and hide keys with mask="
-                )
-            array = np.asarray(array)
+    def check(self, name: str, array: Array) -> str:
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+            raise TypeError(
+                f"{name} is a masked array, whose mask would be ignored; "
+                f"pass {name}.filled(...), and hide keys with mask="
+            )
+        return "cpu"
+
+    def is_plain(self, array: Array) -> bool:
+        return type(array) is np.ndarray and array.dtype.isnative
+
+    def plain(self, array: Array) -> Array:
+        array = np.asarray(array)
         if array.dtype.isnative:
             return array
         swapped = without_repeats(array).astype(array.dtype.newbyteorder("="))
         return np.broadcast_to(swapped, array.shape)
 
-    def device(self, array: Array) -> str:
-        return "cpu"
-
     def dtype(self, name: str, like: Array) -> Any:
         return numpy_dtype(name)
 
-    def swap_axes(self, array: Array, first: int, second: int) -> Array:
-        return array.swapaxes(first, second)
-
-    def clip(self, array: Array, low: int, high: int) -> Array:
-        # On small arrays this is three times as fast as numpy.clip.
-        return np.minimum(np.maximum(array, low), high)
-
-    def from_host(self, array: NDArray[Any], like: Array) -> Array:
-        return array
-
-    def host_view(self, array: Array) -> NDArray[Any]:
-        return np.asarray(array)
-
-    footprint = host_view
+    # These run in every call's plan, so they are NumPy's own functions, unwrapped.
+    swap_axes = staticmethod(np.ndarray.swapaxes)  # type: ignore[assignment]
+    host_view = footprint = staticmethod(np.asarray)  # type: ignore[assignment]
 
     def check_writable(self, name: str, array: Array) -> None:
         if not array.flags.writeable:
             raise ValueError(f"{name} must be writable, got a read-only array")
 
-    def native_backend(self, array: Array) -> str:
-        return "numba"
-
-    def run(self, call: Call, backend: str | None) -> Results:
-        return dispatch(call, backend, "numba", self.attempt)
-
-    def attempt(self, call: Call, backend: str) -> Results:
-        # NKI has no array type of its own, and takes NumPy's.
-        if backend == "cupy":
-            self.check_reach(None, backend)
-        return execute(call, backend)
+    def prepare(self, backend: str | None) -> Run:
+        # Every other back end takes NumPy arrays as they are, even NKI.
+        return (
+            super().prepare(backend) if backend == "cupy" else Route(backend).dispatch
+        )
 
 
 LIBRARY = NumpyLibrary(np)

@@ -2,25 +2,17 @@
 
 from typing import Any
 
-from numpy import ndarray
-
 from portakern._arguments.frame import Frame, Layout
-from portakern._arguments.key_range import Bounds, Window, lower_key_range
-from portakern._arguments.operands import (
-    attend,
-    check_keys,
-    check_scoring,
-    check_sinks,
-    check_values,
+from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
+from portakern._arguments.operands import attend, check_key_values, lower_scoring
+from portakern._contract.calls import (
+    AttentionCall,
 )
-from portakern._arguments.scalars import flag
-from portakern._contract import Array, AttentionCall
-from portakern._dispatch import check_backend
-from portakern._entry import entry_point
-from portakern._shortcut import find_slot, is_repeatable, remember_attention
+from portakern._contract.dtypes import Array
+from portakern._plans.signature import planned
 
 
-@entry_point
+@planned(*MOVING, growing=True)
 def attention(
     q: Array,
     k: Array,
@@ -103,35 +95,9 @@ def attention(
            [4.5],
            [3. ]], dtype=float32)
     """
-    # A signature tells 1 from 1.0 and True, but not inside a tuple.
-    sides = window if type(window) is tuple and len(window) == 2 else (window,)
-    options = causal, q_offset, scale, softcap, return_lse, layout, backend, *sides
-    slot = None
-    if type(q) is ndarray and key_range is mask is sinks is None:
-        slot = find_slot(q, k, v, options)
-        if slot and (results := slot[0](q, k, v, out)) is not None:
-            return results
-
-    check_backend(backend)
-    with Frame("q", q, layout) as frame:
-        q, k = frame.lead, check_keys(frame, k)
-        v = check_values(frame, k, v)
-        q_len, kv_len = q.shape[-2], k.shape[-2]
-        keys = lower_key_range(
-            frame, q_len, kv_len, causal, window, q_offset, key_range
-        )
-        call = AttentionCall(
-            q,
-            k,
-            v,
-            check_scoring(frame, kv_len, keys, mask, scale, softcap),
-            check_sinks(frame, sinks),
-            flag("return_lse", return_lse),
-            unrounded=False,
-            seq_major=frame.seq_major,
-            out=None,
-        )
-        results = attend(frame, call, out, backend)
-    if slot == [] and is_repeatable(options, backend):
-        remember_attention(slot, frame, call)
-    return results
+    frame = Frame("q", q, layout)
+    kv = check_key_values(frame, k, v)
+    keys = lower_key_range(frame, kv, causal, window, q_offset, key_range)
+    scoring = lower_scoring(frame, kv, keys, scale, softcap, mask)
+    call = AttentionCall(frame.lead, kv, scoring)
+    return attend(frame, call, sinks, return_lse, out, backend)

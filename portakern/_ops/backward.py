@@ -1,15 +1,19 @@
 """The public call for attention's gradients."""
 
+from typing import Any
+
 from portakern._arguments.frame import Frame, Layout
-from portakern._arguments.key_range import Bounds, Window, lower_key_range
-from portakern._arguments.operands import check_keys, check_scoring, check_values
-from portakern._contract import Array, BackwardCall, dtype_name
-from portakern._dispatch import check_backend
-from portakern._entry import entry_point
-from portakern._libraries.batching import run_batched
+from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
+from portakern._arguments.operands import check_key_values, lower_scoring
+from portakern._contract.calls import (
+    BackwardCall,
+)
+from portakern._contract.dtypes import Array
+from portakern._plans.signature import planned
+from portakern._plans.tape import Operand
 
 
-@entry_point
+@planned(*MOVING)
 def attention_backward(
     dout: Array,
     q: Array,
@@ -70,38 +74,32 @@ def attention_backward(
     array([[1.5],
            [0.5]])
     """
-    check_backend(backend)
-    with Frame("q", q, layout) as frame:
-        q, k = frame.lead, check_keys(frame, k)
-        v = check_values(frame, k, v)
-        q_len, kv_len = q.shape[-2], k.shape[-2]
-        keys = lower_key_range(
-            frame, q_len, kv_len, causal, window, q_offset, key_range
-        )
-        shape = (*q.shape[:-1], v.shape[-1])
-        call = BackwardCall(
-            q,
-            k,
-            v,
-            check_scoring(frame, kv_len, keys, mask, scale, softcap),
-            result=_like_result(frame, "out", out, shape),
-            dout=_like_result(frame, "dout", dout, shape),
-            lse=frame.per_query("lse", lse),
-            dlse=None if dlse is None else frame.per_query("dlse", dlse),
-            unrounded=False,
-            seq_major=frame.seq_major,
-        )
-        dq, dk, dv = run_batched(frame.library, call, frame.batch, backend)
-        return frame.leave(dq), frame.leave(dk), frame.leave(dv)
+    frame = Frame("q", q, layout)
+    kv = check_key_values(frame, k, v)
+    keys = lower_key_range(frame, kv, causal, window, q_offset, key_range)
+    scoring = lower_scoring(frame, kv, keys, scale, softcap, mask)
+    shape = (*frame.lead.shape[:-1], kv.value_dim)
+    call = BackwardCall(
+        frame.lead,
+        kv,
+        scoring,
+        result=_like_result(frame, "out", out, shape),
+        dout=_like_result(frame, "dout", dout, shape),
+        lse=frame.per_query("lse", lse),
+        dlse=None if dlse is None else frame.per_query("dlse", dlse),
+        seq_major=frame.seq_major,
+    )
+    dq, dk, dv = frame.run(call, backend, 3)
+    return frame.leave(dq), frame.leave(dk), frame.leave(dv)
 
 
 def _like_result(
-    frame: Frame, name: str, array: Array, shape: tuple[int, ...]
-) -> Array:
-    array = frame.main(name, array)
+    frame: Frame, name: str, value: Any, shape: tuple[int, ...]
+) -> Operand:
+    array = frame.main(name, value)
     if array.shape != shape:
         raise ValueError(
             f"{name} must have the shape of attention's result, "
             f"{frame.caller_shape(shape)}, got {frame.caller_shape(array.shape)}"
         )
-    return array if dtype_name(array) == frame.dtype else frame.summable(array)
+    return array if array.dtype == frame.dtype else frame.summable(array)

@@ -3,18 +3,18 @@
 from typing import Any
 
 from portakern._arguments.frame import Frame, Layout
-from portakern._arguments.key_range import Bounds, lower_key_range
+from portakern._arguments.key_range import MOVING, Bounds, lower_key_range
 from portakern._arguments.operands import check_keys
 from portakern._arguments.scalars import flag, integer
-from portakern._contract import Array, IndexerCall
-from portakern._dispatch import check_backend
-from portakern._entry import entry_point
-from portakern._libraries.batching import run_batched
+from portakern._contract.calls import IndexerCall, Scoring
+from portakern._contract.dtypes import Array
+from portakern._plans.signature import planned
+from portakern._plans.tape import Operand
 
 _INT32_MAX = 2**31 - 1
 
 
-@entry_point
+@planned(*MOVING, growing=True)
 def lightning_indexer(
     q: Array,
     k: Array,
@@ -65,36 +65,26 @@ def lightning_indexer(
     >>> pk.lightning_indexer(q, k, np.ones((1, 1)), top_k=4)
     array([[[ 1,  0,  2, -1]]], dtype=int32)
     """
-    check_backend(backend)
-    with Frame("q", q, layout, min_rank=3) as frame:
-        q, k = frame.lead, check_keys(frame, k)
-        q_len, kv_len = q.shape[-2], k.shape[-2]
-        if kv_len > _INT32_MAX:
-            raise ValueError(f"k must have few enough keys for int32, got {kv_len}")
-        top_k = integer("top_k", top_k)
-        if not 0 <= top_k <= _INT32_MAX:
-            raise ValueError(f"top_k must be between 0 and {_INT32_MAX}, got {top_k}")
-        call = IndexerCall(
-            q,
-            k,
-            _check_weights(frame, weights),
-            lower_key_range(frame, q_len, kv_len, causal, None, q_offset, key_range),
-            top_k,
-            flag("return_scores", return_scores),
-        )
-        indices, scores = run_batched(frame.library, call, frame.batch, backend)
-        if call.return_scores:
-            return frame.drop_axes(indices), frame.drop_axes(scores)
-        return frame.drop_axes(indices)
+    frame = Frame("q", q, layout, min_rank=3)
+    kv, top_k = check_keys(frame, k), integer("top_k", top_k)
+    if kv.kv_len > _INT32_MAX:
+        raise ValueError(f"k must have few enough keys for int32, got {kv.kv_len}")
+    if not 0 <= top_k <= _INT32_MAX:
+        raise ValueError(f"top_k must be between 0 and {_INT32_MAX}, got {top_k}")
+    keys = lower_key_range(frame, kv, causal, None, q_offset, key_range)
+    weights = _check_weights(frame, weights)
+    scored = flag("return_scores", return_scores)
+    call = IndexerCall(frame.lead, kv, Scoring(1.0, keys=keys), weights, top_k, scored)
+    results = [frame.drop_axes(x) for x in frame.run(call, backend, 2 if scored else 1)]
+    return tuple(results) if scored else results[0]
 
 
-def _check_weights(frame: Frame, weights: Any) -> Array:
-    weights = frame.floats("weights", weights)
-    expected = frame.caller_shape(frame.lead.shape)[:-1]
+def _check_weights(frame: Frame, value: Any) -> Operand:
+    weights, expected = frame.floats("weights", value), frame.given.shape[:-1]
     if weights.shape != expected:
         raise ValueError(
             f"weights must have q's shape without its last axis, {expected}, "
-            f"got {tuple(weights.shape)}"
+            f"got {weights.shape}"
         )
     weights = frame.add_axes(frame.place(weights))
-    return frame.library.swap_axes(weights, -2, -1) if frame.seq_major else weights
+    return weights.swap(-2, -1) if frame.seq_major else weights

@@ -1,13 +1,19 @@
 """The public call that joins attention over disjoint sets of keys."""
 
 from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
 
 from portakern._arguments.frame import Frame, Layout
-from portakern._arguments.operands import check_sinks
-from portakern._contract import Array, dtype_name
-from portakern._libraries import find_library
+from portakern._arguments.operands import (
+    check_sinks,
+)
+from portakern._contract.dtypes import Array
+from portakern._plans.signature import planned
+from portakern._plans.tape import Operand, apply, type_name
 
 
+@planned()
 def merge_attention(
     outs: Sequence[Array],
     lses: Sequence[Array],
@@ -49,34 +55,32 @@ def merge_attention(
             "outs and lses must have one entry for each part, and at least one, "
             f"got {len(outs)} and {len(lses)}"
         )
-    with Frame("outs[0]", outs[0], layout) as frame:
-        outs = [_check_part(frame, f"outs[{i}]", out) for i, out in enumerate(outs)]
-        lses = [frame.per_query(f"lses[{i}]", lse) for i, lse in enumerate(lses)]
-        out, lse = frame.library.merge(outs, lses, check_sinks(frame, sinks))
-        out = frame.library.xp.astype(out, frame.lead.dtype, copy=False)
-        return frame.leave(out), frame.drop_axes(lse)
+    frame = Frame("outs[0]", outs[0], layout)
+    outs = tuple([_check_part(frame, f"outs[{i}]", x) for i, x in enumerate(outs)])
+    lses = tuple([frame.per_query(f"lses[{i}]", x) for i, x in enumerate(lses)])
+    results = apply(frame.library.merge, outs, lses, check_sinks(frame, sinks))
+    out, lse = (outs[0].like(apply(itemgetter(i), results)) for i in range(2))
+    return frame.leave(out), frame.drop_axes(lse)
 
 
-def _parts(name: str, parts: object) -> Sequence[Array]:
-    if not isinstance(parts, Sequence):
-        cure = (
-            "" if find_library(parts) is None else f"; for a stack, pass list({name})"
-        )
+def _parts(name: str, parts: object) -> tuple[Any, ...]:
+    if not isinstance(parts, tuple):
+        cure = f"; for a stack, pass list({name})" if isinstance(parts, Operand) else ""
         raise TypeError(
-            f"{name} must be a list of arrays, got {type(parts).__name__}{cure}"
+            f"{name} must be a list of arrays, got {type_name(parts)}{cure}"
         )
     return parts
 
 
-def _check_part(frame: Frame, name: str, part: Array) -> Array:
-    part = frame.main(name, part)
-    if dtype_name(part) != frame.dtype:
+def _check_part(frame: Frame, name: str, value: Any) -> Operand:
+    part = frame.main(name, value)
+    if part.dtype != frame.dtype:
         raise TypeError(
-            f"{name} must be {frame.dtype}, as outs[0] is, got {dtype_name(part)}"
+            f"{name} must be {frame.dtype}, as outs[0] is, got {part.dtype}"
         )
     if part.shape != frame.lead.shape:
         raise ValueError(
-            f"{name} must have shape {frame.caller_shape(frame.lead.shape)}, as "
-            f"outs[0] has, got {frame.caller_shape(part.shape)}"
+            f"{name} must have shape {frame.given.shape}, as outs[0] has, "
+            f"got {frame.caller_shape(part.shape)}"
         )
     return part

@@ -3,27 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import ndarray
-
 from portakern._arguments.destination import Destination
 from portakern._arguments.frame import Frame, Layout
-from portakern._arguments.rope_rows import check_tables
+from portakern._arguments.rope_rows import lower_rope
 from portakern._arguments.scalars import flag, number, pair
-from portakern._contract import Array, Results, RopeCall, dtype_name
-from portakern._dispatch import check_backend
-from portakern._entry import entry_point
-from portakern._libraries.batching import run_batched
-from portakern._records import arrays_in
-from portakern._shortcut import (
-    find_norm_slot,
-    find_slot,
-    is_repeatable,
-    remember_norm_rope,
-    remember_rope,
-)
+from portakern._contract.dtypes import Array
+from portakern._plans.signature import planned
+from portakern._plans.tape import Operand, apply
 
 
-@entry_point
+@planned("offset")
 def rope(
     x: Array,
     cos: Array,
@@ -80,37 +69,17 @@ def rope(
     array([[1.   , 0.   ],
            [0.54 , 0.841]])
     """
-    options, slot = (rotary_dim, interleaved, inverse, layout, backend), None
-    if type(x) is ndarray and type(offset) is int and positions is None:
-        slot = find_slot(x, cos, sin, options)
-        if slot and (result := slot[0](x, cos, sin, offset, out)) is not None:
-            return result
-
-    check_backend(backend)
-    with Frame("x", x, layout) as frame:
-        call = RopeCall(
-            (frame.lead,),
-            *check_tables(frame, cos, sin, positions, offset, rotary_dim),
-            interleaved=flag("interleaved", interleaved),
-            inverse=flag("inverse", inverse),
-            weights=None,
-            eps=0.0,
-            seq_major=frame.seq_major,
-            out=None,
-        )
-        if out is None:
-            (result,) = run_batched(frame.library, call, frame.batch, backend)
-            result = frame.leave(result)
-        else:
-            shape = frame.lead.shape
-            destination = Destination(frame, "out", out, shape, (frame.dtype,))
-            (result,) = _rotate_into(frame, call, backend, destination)
-    if slot == [] and cos.ndim == 2 and is_repeatable(options, backend):
-        remember_rope(slot, frame, call)
-    return result
+    frame = Frame("x", x, layout)
+    call = lower_rope(frame, cos, sin, positions, offset, rotary_dim)._replace(
+        interleaved=flag("interleaved", interleaved), inverse=flag("inverse", inverse)
+    )
+    if out is None:
+        return frame.leave(*frame.run(call, backend, 1))
+    into = Destination(frame, "out", out, call.q.shape, (frame.dtype,), "x")
+    return into.fill(*frame.run(call._replace(q_out=into.view), backend, 1))
 
 
-@entry_point
+@planned("offset")
 def qk_norm_rope(
     q: Array,
     k: Array,
@@ -159,76 +128,43 @@ def qk_norm_rope(
     >>> pk.qk_norm_rope(q, k, [1, 1], [1, 2], cos, sin, eps=0)
     (array([[1., 1.]]), array([[1., 2.]]))
     """
-    options, slot = (rotary_dim, interleaved, eps, layout, backend), None
-    if type(q) is ndarray and type(offset) is int and positions is None:
-        arrays = q, k, q_weight, k_weight, cos, sin
-        slot = find_norm_slot(arrays, options)
-        if slot and (results := slot[0](arrays, offset, out)) is not None:
-            q, k = results
-            return q, k
-
-    check_backend(backend)
-    with Frame("q", q, layout) as frame:
-        q, k = frame.lead, frame.main("k", k)
-        if k.shape[-2:] != q.shape[-2:]:
-            raise ValueError(
-                f"k must have q's length and head size, {tuple(q.shape[-2:])}, "
-                f"got {tuple(k.shape[-2:])}{frame.layout_hint}"
-            )
-        eps = number("eps", eps, frame.sum_dtype)
-        if eps < 0:
-            raise ValueError(f"eps must not be negative, got {eps}")
-        call = RopeCall(
-            (q, k),
-            *check_tables(frame, cos, sin, positions, offset, rotary_dim),
-            interleaved=flag("interleaved", interleaved),
-            inverse=False,
-            weights=(
-                _check_weight(frame, "q_weight", q_weight, q),
-                _check_weight(frame, "k_weight", k_weight, k),
-            ),
-            eps=eps,
-            seq_major=frame.seq_major,
-            out=None,
+    frame = Frame("q", q, layout)
+    q, k = frame.lead, frame.main("k", k)
+    if k.shape[-2:] != q.shape[-2:]:
+        raise ValueError(
+            f"k must have q's length and head size, {q.shape[-2:]}, "
+            f"got {k.shape[-2:]}{frame.layout_hint}"
         )
-        if out is None:
-            q, k = run_batched(frame.library, call, frame.batch, backend)
-            q, k = frame.leave(q), frame.leave(k)
-        else:
-            q_out, k_out = pair("out", out, "of arrays, for q and k")
-            q, k = _rotate_into(
-                frame,
-                call,
-                backend,
-                Destination(frame, "out[0]", q_out, q.shape, (frame.dtype,)),
-                Destination(frame, "out[1]", k_out, k.shape, (dtype_name(k),)),
-            )
-    if slot == [] and cos.ndim == 2 and is_repeatable(options, backend):
-        remember_norm_rope(slot, frame, call)
-    return q, k
+    call = lower_rope(frame, cos, sin, positions, offset, rotary_dim)._replace(
+        interleaved=flag("interleaved", interleaved),
+        k=k,
+        q_weight=_check_weight(frame, "q_weight", q_weight, q),
+        k_weight=_check_weight(frame, "k_weight", k_weight, k),
+        eps=apply(_check_eps, eps, frame.acc_dtype),
+    )
+    if out is None:
+        q, k = frame.run(call, backend, 2)
+        return frame.leave(q), frame.leave(k)
+    q_out, k_out = pair("out", out, "of arrays, for q and k")
+    q_into = Destination(frame, "out[0]", q_out, q.shape, (q.dtype,), "q")
+    k_into = Destination(frame, "out[1]", k_out, k.shape, (k.dtype,), "k")
+    q_into.keep_apart_from(k_into)
+    q, k = frame.run(call._replace(q_out=q_into.view, k_out=k_into.view), backend, 2)
+    return q_into.fill(q), k_into.fill(k)
 
 
-def _check_weight(frame: Frame, name: str, weight: Any, x: Array) -> Array:
-    weight = frame.floats(name, weight)
-    heads, _, dim = x.shape[-3:]
+def _check_weight(frame: Frame, name: str, value: Any, x: Operand) -> Operand:
+    weight, (heads, _, dim) = frame.floats(name, value), x.shape[-3:]
     if weight.shape not in ((dim,), (heads * dim,)):
         raise ValueError(
             f"{name} must have shape ({dim},) to normalise each head, or "
-            f"({heads * dim},) to normalise across heads, got {tuple(weight.shape)}"
+            f"({heads * dim},) to normalise across heads, got {weight.shape}"
         )
     return frame.place(weight)
 
 
-def _rotate_into(
-    frame: Frame, call: RopeCall, backend: str | None, *outs: Destination
-) -> Results:
-    inputs = arrays_in((call.cos, call.sin, call.positions, call.weights))
-    safe = outs[0].is_safe([*call.xs[1:], *inputs], call.xs[0])
-    if len(outs) == 2:
-        if outs[0].collides_with(outs[1]):
-            raise ValueError("out[0] and out[1] must not overlap each other")
-        safe = safe and outs[1].is_safe([call.xs[0], *inputs], call.xs[1])
-    if safe:
-        call = call._replace(out=tuple([out.view for out in outs]))
-    results = run_batched(frame.library, call, frame.batch, backend)
-    return tuple(map(Destination.fill, outs, results))
+def _check_eps(value: object, dtype: str) -> float:
+    eps = number("eps", value, dtype)
+    if eps < 0:
+        raise ValueError(f"eps must not be negative, got {eps}")
+    return eps

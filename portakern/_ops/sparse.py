@@ -3,15 +3,16 @@
 from typing import Any
 
 from portakern._arguments.frame import Frame, Layout
-from portakern._arguments.integers import as_index, extremes
-from portakern._arguments.operands import attend, check_keys, check_sinks, check_values
-from portakern._arguments.scalars import flag, softmax_scale
-from portakern._contract import Array, SparseCall
-from portakern._dispatch import check_backend
-from portakern._entry import entry_point
+from portakern._arguments.operands import attend, check_key_values, lower_scoring
+from portakern._arguments.placement import extremes
+from portakern._contract.calls import AttentionCall, KeyRange, KeyValues
+from portakern._contract.dtypes import Array
+from portakern._libraries import Library
+from portakern._plans.signature import planned
+from portakern._plans.tape import Operand, apply
 
 
-@entry_point
+@planned(growing=True)
 def sparse_attention(
     q: Array,
     k: Array,
@@ -53,38 +54,30 @@ def sparse_attention(
     >>> pk.sparse_attention(q, k, v, [[[2, 0, -1]]])
     array([[[2.]]])
     """
-    check_backend(backend)
-    with Frame("q", q, layout, min_rank=3) as frame:
-        q, k = frame.lead, check_keys(frame, k)
-        call = SparseCall(
-            q,
-            k,
-            check_values(frame, k, v),
-            _check_indices(frame, k, indices),
-            softmax_scale(scale, q.shape[-1], frame.sum_dtype),
-            check_sinks(frame, sinks),
-            flag("return_lse", return_lse),
-            unrounded=False,
-            seq_major=frame.seq_major,
-            out=None,
-        )
-        return attend(frame, call, out, backend)
+    frame = Frame("q", q, layout, min_rank=3)
+    kv = check_key_values(frame, k, v)
+    indices = _check_indices(frame, kv, indices)
+    scoring = lower_scoring(frame, kv, KeyRange(), scale, None, None)
+    call = AttentionCall(frame.lead, kv, scoring, indices)
+    return attend(frame, call, sinks, return_lse, out, backend)
 
 
-def _check_indices(frame: Frame, k: Array, indices: Any) -> Array:
-    indices = frame.integers("indices", indices)
-    kv_heads, kv_len, _ = k.shape[-3:]
-    q_len = frame.lead.shape[-2]
-    shapes = [(*frame.batch, heads, q_len) for heads in (kv_heads, 1)]
-    if tuple(indices.shape[:-1]) not in shapes:
+def _check_indices(frame: Frame, kv: KeyValues, value: Any) -> Operand:
+    indices, q_len = frame.integers("indices", value), frame.lead.shape[-2]
+    shapes = [(*frame.batch, heads, q_len) for heads in (kv.kv_heads, 1)]
+    if indices.shape[:-1] not in shapes:
         raise ValueError(
             f"indices must have shape (*batch, kv_heads or 1, q_len, n) in either "
-            f"layout, so begin with {shapes[0]}, got {tuple(indices.shape)}"
+            f"layout, so begin with {shapes[0]}, got {indices.shape}"
         )
-    span = extremes(indices)
-    if span is not None and span[1] >= kv_len:
+    apply(_check_values, indices, indices.library, kv)
+    return frame.add_axes(frame.place_indices(indices))
+
+
+def _check_values(indices: Array, library: Library, kv: KeyValues) -> None:
+    span = extremes(indices, library)
+    if span is not None and span[1] >= kv.kv_len:
         raise ValueError(
-            f"indices must be below kv_len, {kv_len}, or negative for an unused slot, "
-            f"got {span[1]}"
+            f"indices must be below kv_len, {kv.kv_len}, or negative for an unused "
+            f"slot, got {span[1]}"
         )
-    return frame.add_axes(frame.place(as_index(indices, kv_len)))

@@ -4,20 +4,30 @@ It runs on any array library, on the arrays' own device. Nothing is written in
 place, so it also suits immutable arrays and automatic differentiation.
 """
 
-from portakern._portable.attention import attention
-from portakern._portable.backward import attention_backward
-from portakern._portable.indexer import lightning_indexer
-from portakern._portable.rope import rope
-from portakern._portable.sparse import sparse_attention
+from portakern._contract.dtypes import FLOATS
+from portakern._portable import attention, backward, indexer, rope, sparse
+from portakern._portable.blocks import operation
 
-__all__ = [
-    "attention",
-    "attention_backward",
-    "describe",
-    "lightning_indexer",
-    "rope",
-    "sparse_attention",
-]
+_KEYS = (
+    "q k scale q_offset behind ahead start stop q_offsets starts stops "
+    "first_head first_query first_key"
+)
+_SCORES = f"{_KEYS} v softcap mask unrounded seq_major"
+
+DTYPES = (*FLOATS, "bool", "int32", "int64")
+OPERATIONS = {
+    "rope": operation(
+        rope.run,
+        "q k cos sin offset offsets positions interleaved inverse q_weight k_weight "
+        "eps seq_major",
+    ),
+    "attention": operation(attention.run, f"{_SCORES} sinks return_lse"),
+    "attention_backward": operation(backward.run, f"{_SCORES} result dout lse dlse"),
+    "lightning_indexer": operation(indexer.run, f"{_KEYS} weights top_k return_scores"),
+    "sparse_attention": operation(
+        sparse.run, "q k v scale indices sinks return_lse unrounded seq_major"
+    ),
+}
 
 
 def describe() -> str:

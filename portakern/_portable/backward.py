@@ -2,18 +2,18 @@
 
 from math import inf
 
-from portakern._contract import Array, BackwardCall, Results
+from portakern._contract.calls import BackwardCall, Results
+from portakern._contract.dtypes import Array
 from portakern._portable.blocks import (
     KEY_BLOCK,
     Block,
     Workspace,
-    operation,
     plan_tiles,
     query_heads,
     runs,
     take,
 )
-from portakern._portable.scores import Tile, key_blocks
+from portakern._portable.scores import Scorer, Tile
 
 
 class _KeySums:
@@ -42,17 +42,15 @@ class _KeySums:
         self.blocks[index] = self.blocks[index] + part
 
 
-@operation
-def attention_backward(call: BackwardCall) -> Results:
-    q, k, v = call.q, call.k, call.v
-    space = Workspace(q)
-    step, cost = plan_tiles(q, k, q.shape[3] + v.shape[3])
+def run(call: BackwardCall) -> Results:
+    q, (k, v), space = call.q, call.kv, Scorer(call)
+    step, cost = plan_tiles(call)
 
     def finish(blocks: list[Array], like: Array) -> Array:
         return space.narrow(space.xp.concat(blocks, axis=2), like, call.unrounded)
 
     def differentiate_heads(rows: slice, kv_heads: slice) -> Results:
-        heads = query_heads(kv_heads, q, k)
+        heads = query_heads(kv_heads, call)
         dk, dv = (_KeySums(space, take(x, rows, kv_heads)) for x in (k, v))
         dq = [
             _differentiate(space, call, Block(rows, heads, queries), kv_heads, dk, dv)
@@ -60,11 +58,11 @@ def attention_backward(call: BackwardCall) -> Results:
         ]
         return finish(dq, q), finish(dk.blocks, k), finish(dv.blocks, v)
 
-    return space.over_heads(differentiate_heads, k, cost)
+    return space.over_heads(differentiate_heads, call, cost)
 
 
 def _differentiate(
-    space: Workspace,
+    space: Scorer,
     call: BackwardCall,
     block: Block,
     kv_heads: slice,
@@ -83,9 +81,9 @@ def _differentiate(
         delta = delta - take(call.dlse, *block)[..., None]
 
     dq = space.full(tuple(q.shape), 0.0)
-    for run in key_blocks(scoring.keys, block.queries):
-        k, v = (take(x, block.rows, kv_heads, run) for x in (call.k, call.v))
-        tile = Tile(space, scoring, block, run, q, k)
+    for run in space.key_blocks(block.queries):
+        k, v = (take(x, block.rows, kv_heads, run) for x in call.kv)
+        tile = Tile(space, block, run, q, k)
         tile_dout = tile.queries(dout)
         # Rounding of a huge lse must not lift a probability above 1.
         log_weights = tile.logits - lse

@@ -1,18 +1,15 @@
 """Cut work into blocks of bounded size, and join the results."""
 
 from collections.abc import Callable, Iterable
-from functools import wraps
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import array_api_compat
 import numpy as np
 
-from portakern._contract import Array, Call, Results, dtype_name, sum_dtype
-from portakern._records import lead_array
-from portakern._results import expected_results
-
-AnyCall = TypeVar("AnyCall", bound=Call)
+from portakern._contract.backend import Operation
+from portakern._contract.calls import Call, KeyedCall, Results
+from portakern._contract.dtypes import Array, acc_dtype
 
 BLOCK_ELEMENTS = 1 << 20
 KEY_BLOCK = 1024
@@ -20,21 +17,20 @@ _QUERY_BLOCK = 256
 _WORTH_RESERVING = 1 << 28
 
 
-def operation(function: Callable[[AnyCall], Results]) -> Callable[[AnyCall], Results]:
-    """Wrap one of the back end's five functions in what they all need."""
+def operation(function: Callable[[Any], Results], fields: str) -> Operation:
+    """Wrap a function in what they all need. Array code has nothing to prepare."""
 
-    @wraps(function)
-    def run(call: AnyCall) -> Results:
+    def run(call: Call) -> Results:
         # Results grow block by block, so one that cannot fit would fail only late.
-        for shape, _, _ in expected_results(call):
+        for shape, _, _ in call.results:
             if prod(shape) > _WORTH_RESERVING:
-                space = Workspace(lead_array(call))
+                space = Workspace(call.q)
                 space.xp.empty(shape, dtype=space.xp.int16, device=space.device)
         # Infinities and NaN are ordinary values in masked attention.
         with np.errstate(all="ignore"):
             return function(call)
 
-    return run
+    return Operation(lambda _: run, fields)
 
 
 class Block(NamedTuple):
@@ -46,14 +42,14 @@ class Block(NamedTuple):
 
 
 class Workspace:
-    """The namespace, device and sum dtype that a call computes in."""
+    """The namespace, device and accumulation dtype that a call computes in."""
 
-    def __init__(self, like: Array) -> None:
-        self.xp = array_api_compat.array_namespace(like)
+    def __init__(self, like: Array, xp: Any = None) -> None:
+        self.xp = array_api_compat.array_namespace(like) if xp is None else xp
         # JAX moves constants to where they are used, even across several devices.
         follows = array_api_compat.is_jax_array(like)
         self.device = None if follows else array_api_compat.device(like)
-        self.dtype = getattr(self.xp, sum_dtype(dtype_name(like)))
+        self.dtype = getattr(self.xp, acc_dtype(like))
 
     def widen(self, array: Array) -> Array:
         return self.xp.astype(array, self.dtype, copy=False)
@@ -76,13 +72,13 @@ class Workspace:
         )
 
     def over_heads(
-        self, function: Callable[[slice, slice], Results], like: Array, cost: int
+        self, function: Callable[[slice, slice], Results], call: KeyedCall, cost: int
     ) -> Results:
-        """Apply a function to blocks of `like`'s batch rows and heads.
+        """Apply a function to blocks of batch rows and key heads.
 
         `cost` counts the temporary elements that one head of one row needs.
         """
-        batch, heads = like.shape[:2]
+        batch, heads = call.q.shape[0], call.kv.kv_heads
         head_runs = runs(heads, fitting(cost))
         return self.join(
             (
@@ -94,22 +90,19 @@ class Workspace:
 
     def over_queries(
         self,
-        function: Callable[["Workspace", AnyCall, Block, slice], Results],
-        call: AnyCall,
-        q: Array,
-        k: Array,
+        function: Callable[[Block, slice], Results],
+        call: KeyedCall,
         step: int,
         cost: int,
     ) -> Results:
         """Apply a function to each block of `step` queries, with its key heads."""
 
         def for_heads(rows: slice, kv_heads: slice) -> Results:
-            heads = query_heads(kv_heads, q, k)
-            blocks = (Block(rows, heads, run) for run in runs(q.shape[2], step))
-            parts = (function(self, call, block, kv_heads) for block in blocks)
-            return self.join(parts, axis=2)
+            heads = query_heads(kv_heads, call)
+            blocks = (Block(rows, heads, run) for run in runs(call.q.shape[2], step))
+            return self.join((function(block, kv_heads) for block in blocks), axis=2)
 
-        return self.over_heads(for_heads, k, cost)
+        return self.over_heads(for_heads, call, cost)
 
     def by_key_head(self, array: Array, kv_heads: int) -> Array:
         """Stack each group's query heads, so that one product serves them all."""
@@ -143,23 +136,21 @@ def take(array: Array | None, *slices: slice) -> Array:
     return array[(*(slice(None) if size == 1 else run for run, size in axes), ...)]
 
 
-def group_size(q: Array, k: Array) -> int:
+def group_size(call: KeyedCall) -> int:
     """Count the query heads that read one key head."""
-    group: int = q.shape[1] // max(k.shape[1], 1)
+    group: int = call.q.shape[1] // max(call.kv.kv_heads, 1)
     return group
 
 
-def query_heads(kv_heads: slice, q: Array, k: Array) -> slice:
-    group = group_size(q, k)
+def query_heads(kv_heads: slice, call: KeyedCall) -> slice:
+    group = group_size(call)
     return slice(kv_heads.start * group, kv_heads.stop * group)
 
 
-def plan_tiles(q: Array, k: Array, width: int) -> tuple[int, int]:
-    """Return the queries in a tile, and the elements that one key head's tile needs.
-
-    `width` counts the channels that each query and each key bring along.
-    """
-    keys = min(k.shape[2], KEY_BLOCK)
-    per_query = group_size(q, k) * (keys + width)
-    queries = max(1, min(q.shape[2], _QUERY_BLOCK, fitting(per_query)))
+def plan_tiles(call: KeyedCall) -> tuple[int, int]:
+    """Return the queries in a tile, and the elements that one key head's tile needs."""
+    width = call.q.shape[3] + (0 if call.kv.v is None else call.kv.value_dim)
+    keys = min(call.kv.kv_len, KEY_BLOCK)
+    per_query = group_size(call) * (keys + width)
+    queries = max(1, min(call.q.shape[2], _QUERY_BLOCK, fitting(per_query)))
     return queries, queries * per_query + keys * width

@@ -1,45 +1,41 @@
 """The lightning indexer: score a block of queries, then sort it."""
 
+from functools import partial
 from math import inf
 
-from portakern._contract import Array, IndexerCall, Results
+from portakern._contract.calls import IndexerCall, Results
+from portakern._contract.dtypes import Array
 from portakern._portable.blocks import (
     Block,
     Workspace,
     fitting,
-    group_size,
-    operation,
     plan_tiles,
     take,
 )
-from portakern._portable.scores import in_range, key_blocks
+from portakern._portable.scores import Scorer
 
 
-@operation
-def lightning_indexer(call: IndexerCall) -> Results:
-    q, k = call.q, call.k
-    space = Workspace(q)
-    step, cost = plan_tiles(q, k, q.shape[3])
-    step = min(step, fitting(k.shape[2]))
-    results = space.over_queries(_index, call, q, k, step, cost + step * k.shape[2])
+def run(call: IndexerCall) -> Results:
+    space, (step, cost), kv_len = Scorer(call), plan_tiles(call), call.kv.kv_len
+    step = min(step, fitting(kv_len))
+    index = partial(_index, space, call)
+    results = space.over_queries(index, call, step, cost + step * kv_len)
     return results if call.return_scores else (*results, None)
 
 
-def _index(
-    space: Workspace, call: IndexerCall, block: Block, kv_heads: slice
-) -> Results:
+def _index(space: Scorer, call: IndexerCall, block: Block, kv_heads: slice) -> Results:
     xp = space.xp
     q, weights = (space.widen(take(x, *block)) for x in (call.q, call.weights))
-    k = take(call.k, block.rows, kv_heads)
+    k = take(call.kv.k, block.rows, kv_heads)
     shape = (*k.shape[:2], q.shape[2])
-    span = slice(*call.keys.span(block.queries.start, block.queries.stop))
+    span = slice(*space.band.span(block.queries.start, block.queries.stop))
     parts = [
         _score(space, q, space.widen(k[:, :, run, :]), weights)
-        for run in key_blocks(call.keys, block.queries)
+        for run in space.key_blocks(block.queries)
     ]
     scores = xp.concat([space.full((*shape, 0), 0.0), *parts], axis=-1)
     visible = space.full(tuple(scores.shape), True, xp.bool)
-    in_play = in_range(space, call.keys, block, span)
+    in_play = space.in_range(block, span)
     if in_play is not None:
         visible = visible & in_play
 
@@ -59,7 +55,7 @@ def _score(space: Workspace, q: Array, k: Array, weights: Array) -> Array:
     xp = space.xp
     products = space.grouped_product(q, k.mT)
     terms = xp.where(products < 0, 0.0, products) * weights[..., None]
-    shape = (*k.shape[:2], group_size(q, k), *terms.shape[2:])
+    shape = (*k.shape[:2], q.shape[1] // max(k.shape[1], 1), *terms.shape[2:])
     return xp.sum(xp.reshape(terms, shape), axis=2)
 
 

@@ -2,14 +2,18 @@
 
 from math import nan
 
-from portakern._contract import Array, Results, RopeCall
-from portakern._portable.blocks import Workspace, fitting, operation, runs, take
+from portakern._contract.calls import Results, RopeCall
+from portakern._contract.dtypes import Array
+from portakern._contract.key_range import count_from
+from portakern._portable.blocks import Workspace, fitting, runs, take
 
 
-@operation
-def rope(call: RopeCall) -> Results:
-    weights = call.weights or (None,) * len(call.xs)
-    return tuple(_rope(call, x, w) for x, w in zip(call.xs, weights, strict=True))
+def run(call: RopeCall) -> Results:
+    if call.offsets is not None:
+        xp, seq, rows = Workspace(call.q).xp, call.q.shape[2], call.cos.shape[1]
+        positions = count_from(xp, call.offsets[:, None], call.offset, seq, rows)
+        call = call._replace(positions=positions)
+    return tuple(_rope(call, x, weight) for x, weight, _ in call.parts)
 
 
 def _rope(call: RopeCall, x: Array, weight: Array | None) -> Array:
@@ -19,7 +23,7 @@ def _rope(call: RopeCall, x: Array, weight: Array | None) -> Array:
     def rotate_block(rows: slice, tokens: slice) -> Results:
         block = space.widen(take(x, rows, slice(None), tokens))
         if weight is not None:
-            block = _normalise(space, block, space.widen(weight), call.eps)
+            block = _normalise(space, block, space.widen(weight), call.eps or 0.0)
         cos, sin = (_rows(space, call, t, rows, tokens) for t in (call.cos, call.sin))
         sin = -sin if call.inverse else sin
         return (space.narrow(_rotate(space, block, cos, sin, call.interleaved), x),)

@@ -3,60 +3,58 @@
 from collections.abc import Iterator
 from math import inf
 
-from portakern._contract import LOWEST, Array, KeyRange, Scoring, dtype_name
+from portakern._contract.calls import KeyedCall
+from portakern._contract.dtypes import FLOATS, Array, dtype_name
+from portakern._contract.key_range import band_of, bounds_of
 from portakern._portable.blocks import KEY_BLOCK, Block, Workspace, take
 
 
-def key_blocks(keys: KeyRange, queries: slice) -> Iterator[slice]:
-    """Yield the runs of a fixed grid of keys that the scalar band leaves in play."""
-    start, stop = keys.span(queries.start, queries.stop)
-    if start < stop:
-        for i in range(start // KEY_BLOCK, (stop - 1) // KEY_BLOCK + 1):
-            yield slice(max(i * KEY_BLOCK, start), min((i + 1) * KEY_BLOCK, stop))
+class Scorer(Workspace):
+    """The workspace of a call that has keys, with its key range lowered."""
 
+    def __init__(self, call: KeyedCall) -> None:
+        super().__init__(call.q)
+        self.scoring, self.band = call.scoring, band_of(call)
+        self._starts, self._stops = bounds_of(call)
 
-def in_range(
-    space: Workspace, keys: KeyRange, block: Block, run: slice
-) -> Array | None:
-    """Apply the key-range rule to a run from `key_blocks`. None means all of it."""
-    queries = block.queries
-    cuts_start = queries.stop - 1 + keys.band_start > run.start
-    cuts_stop = queries.start + keys.band_stop < run.stop
-    key = space.arange(run)[None, None, None, :]
-    visible = None
-    if cuts_start or cuts_stop:
-        ahead = key - space.arange(queries)[:, None]
-        visible = (ahead >= keys.band_start) & (ahead < keys.band_stop)
-    if keys.starts is not None:
-        starts = take(keys.starts, block.rows, queries)
-        visible = _both(visible, key >= starts[:, None, :, None])
-    if keys.stops is not None:
-        stops = take(keys.stops, block.rows, queries)
-        visible = _both(visible, key < stops[:, None, :, None])
-    return visible
+    def key_blocks(self, queries: slice) -> Iterator[slice]:
+        """Yield the runs of a fixed grid of keys that the band leaves in play."""
+        start, stop = self.band.span(queries.start, queries.stop)
+        if start < stop:
+            for i in range(start // KEY_BLOCK, (stop - 1) // KEY_BLOCK + 1):
+                yield slice(max(i * KEY_BLOCK, start), min((i + 1) * KEY_BLOCK, stop))
+
+    def in_range(self, block: Block, run: slice) -> Array | None:
+        """Apply the key-range rule to a run from `key_blocks`. None means all of it."""
+        (rows, _, queries), band = block, self.band
+        cuts_start = queries.stop - 1 + band.band_start > run.start
+        cuts_stop = queries.start + band.band_stop < run.stop
+        key = self.arange(run)[None, None, None, :]
+        visible = None
+        if cuts_start or cuts_stop:
+            ahead = key - self.arange(queries)[:, None]
+            visible = (ahead >= band.band_start) & (ahead < band.band_stop)
+        if (starts := take(self._starts, rows, queries)) is not None:
+            visible = _both(visible, key >= starts[:, None, :, None])
+        if (stops := take(self._stops, rows, queries)) is not None:
+            visible = _both(visible, key < stops[:, None, :, None])
+        return visible
 
 
 class Tile:
     """The scores between a block of queries and a run of keys."""
 
     def __init__(
-        self,
-        space: Workspace,
-        scoring: Scoring,
-        block: Block,
-        run: slice,
-        q: Array,
-        k: Array,
+        self, space: Scorer, block: Block, run: slice, q: Array, k: Array
     ) -> None:
-        xp = space.xp
-        self.space = space
-        self.visible = in_range(space, scoring.keys, block, run)
+        xp, scoring, self.space = space.xp, space.scoring, space
+        self.visible = space.in_range(block, run)
         bias = None
         if scoring.mask is not None:
             mask = take(scoring.mask, *block, run)
             if dtype_name(mask) != "bool":
                 bias = space.widen(mask)
-                mask = (mask != LOWEST[dtype_name(mask)]) & (bias != -inf)
+                mask = (mask != FLOATS[dtype_name(mask)].lowest) & (bias != -inf)
             self.visible = _both(self.visible, mask)
         if self.visible is not None:
             self.visible = xp.broadcast_to(self.visible, (*q.shape[:-1], k.shape[2]))

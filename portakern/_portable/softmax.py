@@ -4,44 +4,44 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
-from portakern._contract import Array
+from portakern._contract.dtypes import Array
+from portakern._portable.blocks import Workspace
 
 
 class RunningSoftmax:
     """Sums relative to the highest logit so far. All keep a last axis."""
 
-    def __init__(self, xp: Any, zeros: Array, zero_column: Array) -> None:
-        self.xp = xp
-        self.peak = zero_column - inf
-        self.total = zero_column
-        self.weighted = zeros
+    def __init__(self, space: Workspace, shape: tuple[int, ...]) -> None:
+        self.xp, self.weighted = space.xp, space.full(shape, 0.0)
+        self.row_sum = space.full((*shape[:-1], 1), 0.0)
+        self.row_max = self.row_sum - inf
 
     def add(self, logits: Array, weigh: Callable[[Array], Array]) -> None:
         """Take in more logits. `weigh` sums their values, given their weights."""
         xp = self.xp
-        origin = self._raise_peak(xp.max(logits, axis=-1, keepdims=True))
+        origin = self._raise_max(xp.max(logits, axis=-1, keepdims=True))
         weights = xp.exp(logits - origin)
-        self.total = self.total + xp.sum(weights, axis=-1, keepdims=True)
+        self.row_sum = self.row_sum + xp.sum(weights, axis=-1, keepdims=True)
         self.weighted = self.weighted + weigh(weights)
 
     def finish(self, sinks: Array | None) -> tuple[Array, Array]:
         """Return ``(out, lse)``. `sinks` broadcasts against the sums."""
         xp = self.xp
         # A query that saw nothing is zero even beside a NaN that others saw.
-        self.weighted = xp.where(self.total == 0, 0.0, self.weighted)
+        self.weighted = xp.where(self.row_sum == 0, 0.0, self.weighted)
         if sinks is not None:
-            origin = self._raise_peak(sinks)
-            self.total = self.total + xp.exp(sinks - origin)
-        total = xp.where(self.total == 0, 1.0, self.total)
-        return self.weighted / total, (self.peak + xp.log(total))[..., 0]
+            origin = self._raise_max(sinks)
+            self.row_sum = self.row_sum + xp.exp(sinks - origin)
+        row_sum = xp.where(self.row_sum == 0, 1.0, self.row_sum)
+        return self.weighted / row_sum, (self.row_max + xp.log(row_sum))[..., 0]
 
-    def _raise_peak(self, candidate: Array) -> Array:
-        """Rescale the sums to a new peak, and return what to subtract from logits."""
+    def _raise_max(self, candidate: Array) -> Array:
+        """Rescale the sums to a new maximum. Return what to subtract from logits."""
         xp = self.xp
-        peak = xp.maximum(self.peak, candidate)
-        origin = xp.where(peak == -inf, 0.0, peak)
-        decay = xp.exp(self.peak - origin)
-        self.peak, self.total = peak, self.total * decay
+        row_max = xp.maximum(self.row_max, candidate)
+        origin = xp.where(row_max == -inf, 0.0, row_max)
+        decay = xp.exp(self.row_max - origin)
+        self.row_max, self.row_sum = row_max, self.row_sum * decay
         self.weighted = self.weighted * decay
         return origin
 
@@ -55,11 +55,11 @@ def merge(
     xp: Any, outs: Sequence[Array], lses: Sequence[Array], sinks: Array | None
 ) -> tuple[Array, Array]:
     """Join partial results: each acts as one key whose logit is its ``lse``."""
-    dtype = lses[0].dtype
-    zeros = xp.zeros_like(outs[0], dtype=dtype)
-    softmax = RunningSoftmax(xp, zeros, xp.zeros_like(lses[0][..., None]))
+    space = Workspace(outs[0], xp)
+    softmax = RunningSoftmax(space, tuple(outs[0].shape))
     for out, lse in zip(outs, lses, strict=True):
         logit = lse[..., None]
-        value = xp.where(logit == -inf, 0.0, xp.astype(out, dtype, copy=False))
+        value = xp.where(logit == -inf, 0.0, space.widen(out))
         softmax.add(logit, value.__mul__)
-    return softmax.finish(head_column(sinks))
+    out, lse = softmax.finish(head_column(sinks))
+    return space.narrow(out, outs[0]), lse

@@ -1,41 +1,41 @@
 """Sparse attention: gather each query's keys, a block at a time."""
 
+from functools import partial
 from math import inf, nan
 
-from portakern._contract import Array, Results, SparseCall
+from portakern._contract.calls import AttentionCall, Results
+from portakern._contract.dtypes import Array
 from portakern._portable.blocks import (
     KEY_BLOCK,
     Block,
     Workspace,
     fitting,
     group_size,
-    operation,
     runs,
     take,
 )
 from portakern._portable.softmax import RunningSoftmax, head_column
 
 
-@operation
-def sparse_attention(call: SparseCall) -> Results:
-    q, k, v = call.q, call.k, call.v
-    space = Workspace(q)
-    group, width = group_size(q, k), q.shape[3] + v.shape[3]
+def run(call: AttentionCall) -> Results:
+    q, space = call.q, Workspace(call.q)
+    group, width = group_size(call), q.shape[3] + call.kv.value_dim
     per_query = (min(call.indices.shape[3], KEY_BLOCK) + group) * (group + width)
     step = max(1, min(q.shape[2], fitting(per_query)))
-    return space.over_queries(_attend, call, q, k, step, step * per_query)
+    return space.over_queries(
+        partial(_attend, space, call), call, step, step * per_query
+    )
 
 
 def _attend(
-    space: Workspace, call: SparseCall, block: Block, kv_heads: slice
+    space: Workspace, call: AttentionCall, block: Block, kv_heads: slice
 ) -> Results:
     xp = space.xp
-    q = space.widen(take(call.q, *block)) * call.scale
-    k, v = (take(x, block.rows, kv_heads) for x in (call.k, call.v))
+    q = space.widen(take(call.q, *block)) * call.scoring.scale
+    k, v = (take(x, block.rows, kv_heads) for x in call.kv)
     indices = take(call.indices, block.rows, kv_heads, block.queries)
     indices = xp.broadcast_to(indices, (*k.shape[:2], *indices.shape[2:]))
-    zeros = space.full((*q.shape[:-1], v.shape[3]), 0.0)
-    softmax = RunningSoftmax(xp, zeros, space.full((*q.shape[:-1], 1), 0.0))
+    softmax = RunningSoftmax(space, (*q.shape[:-1], v.shape[3]))
     if indices.shape[3]:
         for run in runs(indices.shape[3], KEY_BLOCK):
             _add_keys(space, softmax, q, k, v, indices[..., run])
@@ -53,7 +53,7 @@ def _add_keys(
 ) -> None:
     xp = space.xp
     batch, kv_heads, queries, slots = indices.shape
-    heads, group = q.shape[1], group_size(q, k)
+    heads, group = q.shape[1], q.shape[1] // max(kv_heads, 1)
 
     def by_query(array: Array) -> Array:
         """(batch, heads, queries, n) -> (batch, kv_heads, queries, group, n)"""

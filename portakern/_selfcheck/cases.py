@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import portakern as pk
-from portakern._contract import Array, Results
+from portakern._contract.calls import Results
+from portakern._contract.dtypes import Array
 from portakern._libraries.numpy import numpy_dtype
 
 # Back ends have one kernel for many queries, and another for few.

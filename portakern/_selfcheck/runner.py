@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from portakern._contract import LOWEST, Array, sum_dtype
+from portakern._contract.dtypes import FLOATS, Array
 from portakern._dispatch import BackendError
 from portakern._libraries import library_of
 from portakern._selfcheck.cases import CASES, SHAPES, Case, Inputs, make_inputs
@@ -30,7 +30,7 @@ def check(backends: Sequence[str]) -> bool:
         titles = "error", "limit", "time", "plain arrays"
         print(_LINE.format("operation", "shape", "dtype", *titles, "").rstrip())
         verdicts = Counter(
-            _check_case(backend, *labels) for labels in product(CASES, SHAPES, LOWEST)
+            _check_case(backend, *labels) for labels in product(CASES, SHAPES, FLOATS)
         )
         counts = (f"{count} {verdict}" for verdict, count in verdicts.items())
         print(f"{backend}: {', '.join(counts)}")
@@ -57,7 +57,7 @@ def _check_case(backend: str, operation: str, shape: str, dtype: str) -> str:
     if (backend, dtype) == ("nki", "float32"):
         limit = _NKI_FLOAT32_TOLERANCE * case.leniency
     verdict = "ok" if error <= limit else "MISMATCH"
-    plain = partial(case.formula, xp, _convert(inputs, xp, sum_dtype(dtype)))
+    plain = partial(case.formula, xp, _convert(inputs, xp, FLOATS[dtype].acc_dtype))
     times = (f"{_best_time(call, xp) * 1e3:.3f} ms" for call in (ours, plain))
     errors = f"{error:.1e}", f"{limit:.1e}"
     print(_LINE.format(operation, shape, dtype, *errors, *times, verdict), flush=True)

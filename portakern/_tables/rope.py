@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from portakern._arguments.frame import as_numpy
 from portakern._arguments.scalars import integer, is_int, number
-from portakern._contract import LOWEST, Array, dtype_name
+from portakern._contract.dtypes import FLOATS, Array, dtype_name
 from portakern._libraries import NUMPY, find_library, library_of
-from portakern._libraries.numpy import numpy_dtype
+from portakern._libraries.numpy import as_numpy, numpy_dtype
 from portakern._tables.config import Config, RopeConfig
 from portakern._tables.frequencies import Floats, ladder, position_axes, scaled_ladder
 
@@ -186,8 +185,8 @@ def _float_name(dtype: Any) -> str:
         name: str = np.dtype(dtype).name
     except TypeError:
         name = str(dtype).rpartition(".")[2]  # as in "torch.bfloat16"
-    if name not in LOWEST:
-        raise TypeError(f"dtype must be one of {list(LOWEST)}, got {dtype!r}")
+    if name not in FLOATS:
+        raise TypeError(f"dtype must be one of {list(FLOATS)}, got {dtype!r}")
     return name
 
 
@@ -237,7 +236,7 @@ def _read_numbers(name: str, value: Any) -> Floats:
                 f"{name} must have values that can be read, which a traced array has "
                 "not; build tables outside the trace, and give rope the positions"
             ) from error
-    if array.dtype.kind not in "iu" and dtype_name(array) not in LOWEST:
+    if array.dtype.kind not in "iu" and dtype_name(array) not in FLOATS:
         raise TypeError(f"{name} must hold integers or floats, got {array.dtype}")
     numbers: Floats = array.astype(np.float64)
     if not np.isfinite(numbers).all():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from portakern._contract import Array
+from portakern._contract.dtypes import Array
 from portakern._ops.attention import attention
 
 __all__ = ["register"]

@@ -5,10 +5,10 @@ import pytest
 
 from portakern import _dispatch
 from portakern.__main__ import main
-from portakern._contract import DeclinedError
+from portakern._contract.backend import DeclinedError
 from portakern._selfcheck import runner
-
-OPERATIONS = list(_dispatch.OPERATIONS.values())
+from tests.support.spies import intercept
+from tests.support.targets import OPERATIONS
 
 
 def decline(*_):
@@ -18,7 +18,7 @@ def decline(*_):
 @pytest.fixture
 def portable(monkeypatch):
     """The portable back end, with `check` cut down to one dtype and no repeats."""
-    monkeypatch.setattr(runner, "LOWEST", ["float32"])
+    monkeypatch.setattr(runner, "FLOATS", {"float32": runner.FLOATS["float32"]})
     monkeypatch.setattr(runner, "_REPEATS", 1)
     return _dispatch.load("portable")
 
@@ -41,12 +41,8 @@ def test_check_runs_every_operation_dtype_and_shape(backend, capsys):
 
 @pytest.mark.parametrize("fault", [1e-3, np.nan])
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_one_wrong_number_fails_the_check(
-    portable, monkeypatch, capsys, operation, fault
-):
-    honest = getattr(portable, operation)
-
-    def faulty(call):
+def test_one_wrong_number_fails_the_check(portable, capsys, operation, fault):
+    def faulty(honest, call):
         first, *rest = honest(call)
         first = first.copy()
         if first.dtype == np.int32:
@@ -55,8 +51,8 @@ def test_one_wrong_number_fails_the_check(
             first[0, -1, -1, 0] += fault
         return first, *rest
 
-    monkeypatch.setattr(portable, operation, faulty)
-    assert main(["check", "--backend", "portable"]) == 1
+    with intercept("portable", faulty, [operation]):
+        assert main(["check", "--backend", "portable"]) == 1
     lines = capsys.readouterr().out.splitlines()
     wrong = [line for line in lines if line.endswith("  MISMATCH")]
     assert any(operation.split("_")[-1] in line for line in wrong)
@@ -70,11 +66,11 @@ def test_a_named_back_end_that_is_missing_fails(portable, monkeypatch, capsys):
 
 
 def test_a_declined_call_fails_unless_it_is_a_known_gap(portable, monkeypatch, capsys):
-    monkeypatch.setattr(portable, "sparse_attention", decline)
-    assert main(["check", "--backend", "portable"]) == 1
-    assert "portable: 12 ok, 2 DECLINED" in capsys.readouterr().out
-    monkeypatch.setitem(runner._UNSUPPORTED, "portable", {"sparse_attention"})
-    assert main(["check", "--backend", "portable"]) == 0
+    with intercept("portable", decline, ["sparse_attention"]):
+        assert main(["check", "--backend", "portable"]) == 1
+        assert "portable: 12 ok, 2 DECLINED" in capsys.readouterr().out
+        monkeypatch.setitem(runner._UNSUPPORTED, "portable", {"sparse_attention"})
+        assert main(["check", "--backend", "portable"]) == 0
 
 
 def test_an_unknown_back_end_lists_the_choices(capsys):

@@ -9,11 +9,11 @@ import pytest
 
 import portakern as pk
 from portakern import _dispatch
-from portakern._contract import DeclinedError
+from portakern._contract.backend import DeclinedError
 from tests.support import oracle, targets
 from tests.support.accuracy import assert_rows_close, tolerance
 from tests.support.cases import qkv
-from tests.support.spies import spy_on, without_shortcuts
+from tests.support.spies import intercept, spy_on
 
 
 @pytest.fixture
@@ -21,9 +21,8 @@ def declining():
     """Make the Numba back end decline attention, as if for the first time."""
     decline = mock.Mock(side_effect=DeclinedError("it is resting"))
     with (
-        mock.patch.object(_dispatch.load("numba"), "attention", decline),
+        intercept("numba", decline, ["attention"]),
         mock.patch.object(_dispatch, "_reported", set()),
-        without_shortcuts(),
     ):
         yield decline
 

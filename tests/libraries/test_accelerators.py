@@ -65,7 +65,7 @@ def borrowed_gpu():
     cupy = SimpleNamespace(cuda=cuda, from_dlpack=from_dlpack)
     with (
         emulate() as machine,
-        mock.patch("portakern._libraries.torch.adapter.import_cupy", return_value=cupy),
+        mock.patch("portakern._libraries.torch.eager.import_cupy", return_value=cupy),
         mock.patch("portakern._libraries.jax.import_cupy", return_value=cupy),
     ):
         yield log

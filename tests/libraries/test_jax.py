@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import portakern as pk
-from tests.support import cases, differentiable, oracle
+from tests.support import arguments, cases, differentiable, oracle
 from tests.support.accuracy import (
     GRADIENT_FACTOR,
     assert_rows_close,
@@ -39,7 +39,7 @@ def test_kernels_get_the_arrays_own_memory(rng, dtype):
         pk.attention(*inputs)
     (call,) = calls
     addresses = [x.unsafe_buffer_pointer() for x in inputs]
-    assert [x.ctypes.data for x in call[:3]] == addresses
+    assert [x.ctypes.data for x in (call.q, *call.kv)] == addresses
 
 
 @every_function
@@ -103,6 +103,54 @@ def test_vmap(rng, name):
     for i in range(2):
         for actual, expected in zip(results, one_by_one(stack[i]), strict=True):
             assert_close(actual[i], expected, GRADIENT_FACTOR)
+
+
+@pytest.mark.parametrize("function", arguments.FUNCTIONS)
+def test_vmap_over_each_array_alone(function):
+    """Any field may be the mapped one, also one that has no batch axis."""
+    mapped = 0
+    for name in arguments.parameters(function):
+        for value in arguments.other_values(function, name):
+            given = arguments.good_arguments(function) | {name: value}
+            if type(value) is not np.ndarray or name == "out" or value.ndim == 0:
+                continue
+            if name == "offset" and value.max() > 5:  # past the tables
+                continue
+            given = jax.tree.map(
+                lambda x: jnp.asarray(x) if type(x) is np.ndarray else x, given
+            )
+
+            def call(x, given=given, name=name):
+                return function(**given | {name: x})
+
+            stack = jnp.stack([value, np.flip(value), value])
+            results = jax.tree.leaves(jax.vmap(call)(stack))
+            for i in range(2):
+                pairs = zip(results, jax.tree.leaves(call(stack[i])), strict=True)
+                for actual, expected in pairs:
+                    np.testing.assert_allclose(actual[i], expected, 1e-5, 1e-6)
+            mapped += 1
+    assert mapped
+
+
+@pytest.mark.parametrize("sizes", [(3, 2), (1, 2), (0, 2)], ids=str)
+def test_vmap_is_one_call_with_a_larger_batch(rng, sizes):
+    q, k, v = qkv(rng, Shape((*sizes, 2), 2, 1, 3, 5))
+    attend = partial(pk.attention, causal=True, sinks=[1, 2])
+    with spy_on("numba") as calls:
+        out = np.asarray(jax.vmap(jax.vmap(attend))(*map(jnp.asarray, (q, k, v))))
+    assert [len(call.q) for call in calls] == [4 * sizes[0]] * bool(sizes[0])
+    assert_same(out, attend(q, k, v))
+
+
+def test_a_plan_follows_the_setting_for_64_bits(rng):
+    inputs = qkv(rng)
+    mask = normal(rng, SMALL.kv_len, "float64")
+    mask[::2] = np.finfo(mask.dtype).min
+    expected, _ = oracle.attention(*inputs, mask=mask)
+    for enabled in (False, True, False):
+        with jax.enable_x64(enabled):
+            assert_close(pk.attention(*map(jnp.asarray, inputs), mask=mask), expected)
 
 
 def test_second_derivatives_and_forward_mode(rng):

@@ -15,6 +15,8 @@ PAGES = ("README.rst", "docs/*.rst", "Makefile", ".ci/*", "benches/*.py")
 
 DEFINES_A_TEST = re.compile(r"^\s*(async def test|def test|class Test)", re.MULTILINE)
 FROM_THE_ROOT = re.compile(rf"(?<![\w./-])(?:{'|'.join(FOLDERS)})/[\w./*-]*(?<!\.)")
+# A name in double backquotes may leave out the folders above it.
+QUOTED = re.compile(r"``([\w./]+(?:/|\.py|\.cuh?|\.cfg|\.toml))``")
 MODULE = re.compile(r"(?:-m |``)((?:benches|examples|tests)(?:\.\w+)+)")
 
 
@@ -61,18 +63,22 @@ def named(files, pattern):
     return found
 
 
-def absent(files, names):
+def absent(files, names, above=""):
     paths = {f"/{x}" for path in files for x in (path, *path.parents)}
     return [
         f"{page}: {name}"
         for name, page in names.items()
         if name not in MADE_BY_RUNS
-        and not any(fnmatch(x, f"/{name.rstrip('/')}") for x in paths)
+        and not any(fnmatch(x, f"{above}/{name.rstrip('/')}") for x in paths)
     ]
 
 
 def test_the_paths_that_pages_name_exist(files):
     assert absent(files, named(files, FROM_THE_ROOT)) == []
+
+
+def test_the_files_that_pages_name_without_their_folders_exist(files):
+    assert absent(files, named(files, QUOTED), above="*") == []
 
 
 def test_the_modules_that_pages_name_exist(files):

@@ -1,37 +1,58 @@
-"""See which back end gets which call."""
+"""See which back end gets which call, and stand in for its operations."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from unittest import mock
 
-from portakern._dispatch import OPERATIONS, load
+from portakern._dispatch import load, prepare
+from portakern._plans.signature import plans_for
+
+
+def forget_plans():
+    """Drop every plan, and with them what the back ends have prepared."""
+    plans_for.cache_clear()
+    prepare.cache_clear()
+
+
+def planning_anew():
+    """Plan every call afresh, and leave the cache as it is."""
+    return mock.patch("portakern._plans.signature.plans_for", side_effect=lambda *_: [])
+
+
+def no_new_plans():
+    """Fail if any call is planned, instead of finding its plan in the cache."""
+    planning = AssertionError("a call was planned anew")
+    return mock.patch("portakern._plans.signature.Tape", side_effect=planning)
 
 
 @contextmanager
-def without_shortcuts():
-    """Send repeated calls the long way too, where they can be seen."""
-    with (
-        mock.patch("portakern._ops.attention.find_slot", return_value=None),
-        mock.patch("portakern._ops.rope.find_slot", return_value=None),
-        mock.patch("portakern._ops.rope.find_norm_slot", return_value=None),
-    ):
-        yield
+def intercept(backend, handle, names=None):
+    """Send a back end's calls to ``handle(run, call)``, which may call `run`."""
+
+    def wrap(operation):
+        def prepare(form):
+            run = operation.prepare(form)
+            return lambda call: handle(run, call)
+
+        return operation._replace(prepare=prepare)
+
+    operations = load(backend).OPERATIONS
+    forget_plans()
+    try:
+        wrapped = {name: wrap(operations[name]) for name in names or operations}
+        with mock.patch.dict(operations, wrapped):
+            yield
+    finally:
+        forget_plans()
 
 
 @contextmanager
 def spy_on(backend):
     """Give a list that collects the call records a back end receives."""
-    module, calls = load(backend), []
+    calls = []
 
-    def recording(function):
-        def record(call):
-            calls.append(call)
-            return function(call)
+    def record(run, call):
+        calls.append(call)
+        return run(call)
 
-        return record
-
-    with ExitStack() as stack:
-        stack.enter_context(without_shortcuts())
-        for name in OPERATIONS.values():
-            spy = recording(getattr(module, name))
-            stack.enter_context(mock.patch.object(module, name, spy))
+    with intercept(backend, record):
         yield calls

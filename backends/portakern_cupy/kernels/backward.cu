@@ -185,11 +185,10 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   const int kv_head = peel(index, shape.kv_heads), batch = index;
   const int first_key = tile * Tiles::kRows, held = k_slice.first_of_tile();
   const TokenRows keys = {batch, kv_head, {first_key, shape.kv_len}};
-  const Span span =
-      uniform(job.spans.data ? load<Span>(job.spans.row(batch, 0, tile))
-                             : job.scoring.keys.queries_seeing(
-                                   batch, {first_key, first_key + Tiles::kRows},
-                                   {0, shape.q_len}));
+  const Span span = uniform(
+      job.spans.data ? load<Span>(job.spans.row(batch, 0, tile))
+                     : job.scoring.keys.queries_in_band(
+                           {first_key, first_key + Tiles::kRows}, {0, shape.q_len}));
   const int heads = shape.group / job.splits;
   TokenRows next = {batch, kv_head * shape.group + split * heads, span};
   const int head_stop = span.empty() ? next.head : next.head + heads;

@@ -39,32 +39,46 @@ DEVICE Span intersect_lanes(Span span) {
   return uniform({max_lanes(span.start), min_lanes(span.stop)});
 }
 
+// The numbers are those of the contract's Band, which gives the rule.
 struct KeyRange {
-  Tensor starts, stops;
+  Tensor q_offsets, starts, stops;
   int band_start, band_stop, start, stop;
+  int64 first_key, reach_start, reach_stop;
 
   // Only arrays can leave a gap between the ranges of neighbouring queries.
-  DEVICE bool has_arrays() const { return starts.data || stops.data; }
+  DEVICE bool has_arrays() const { return starts.data || stops.data || q_offsets.data; }
 
   DEVICE Span keys_of(int batch, int query) const {
+    const auto narrow = [](int64 key) { return int(clamp(key, 0, kLongest)); };
     Span keys = Span{query + band_start, query + band_stop}.intersect({start, stop});
+    if (q_offsets.data) {
+      const int64 position = query + read_position(q_offsets, batch, query);
+      keys = keys.intersect(
+          {narrow(position + reach_start), narrow(position + reach_stop)});
+    }
     if (starts.data) {
       keys.start =
-          max(keys.start, int(read_integer(starts, starts.row(batch, 0, query))));
+          max(keys.start, narrow(read_position(starts, batch, query) - first_key));
     }
     if (stops.data) {
-      keys.stop = min(keys.stop, int(read_integer(stops, stops.row(batch, 0, query))));
+      keys.stop =
+          min(keys.stop, narrow(read_position(stops, batch, query) - first_key));
     }
     return keys;
   }
 
-  // From the first to the last of `queries` that sees one of `keys`. All lanes call it.
-  DEVICE Span queries_seeing(int batch, Span keys, Span queries) const {
+  // Those of `queries` that see one of `keys`, leaving the arrays aside.
+  DEVICE Span queries_in_band(Span keys, Span queries) const {
     keys = keys.intersect({start, stop});
     if (keys.empty() || band_start >= band_stop) return nothing();
     queries = queries.intersect({keys.start - band_stop + 1, keys.stop - band_start});
-    if (queries.empty()) return nothing();
-    if (!has_arrays()) return queries;
+    return queries.empty() ? nothing() : queries;
+  }
+
+  // From the first to the last of `queries` that sees one of `keys`. All lanes call it.
+  DEVICE Span queries_seeing(int batch, Span keys, Span queries) const {
+    queries = queries_in_band(keys, queries);
+    if (queries.empty() || !has_arrays()) return queries;
     Span found = nothing();
 #pragma unroll 4
     for (int query = queries.start + lane_id(); query < queries.stop;

@@ -88,6 +88,10 @@ DEVICE S natural_exp(S x) {
 
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+DEVICE int64 clamp(int64 x, int64 low, int64 high) {
+  return x < low ? low : x > high ? high : x;
+}
+
 // Takes the next coordinate, fastest first, out of a flat index.
 template <class Index>
 DEVICE int peel(Index& index, int size) {

@@ -14,7 +14,7 @@ struct RopeOperand {
 
 struct RopeJob {
   RopeOperand first, second;
-  Tensor cos, sin, positions;
+  Tensor cos, sin, positions, offsets;
   int64 offset, table_rows;
   double eps;
   int seq, dim, pairs, inverse;
@@ -217,10 +217,9 @@ __global__ void __launch_bounds__(128) rope(const __grid_constant__ RopeJob job)
   if (index >= operand.warps) return;
   const int warp = peel(index, operand.token_warps), token = peel(index, job.seq);
   const int64 batch = index;
-  const Tensor& positions = job.positions;
-  const int64 position = positions.data
-                             ? read_integer(positions, positions.row(batch, 0, token))
-                             : job.offset + token;
+  int64 position = job.offset + token;
+  if (job.offsets.data) position += read_position(job.offsets, batch, 0);
+  if (job.positions.data) position = read_position(job.positions, batch, token);
   if (kSame<First, Second> || !second) {
     First{job, operand, batch, token}.transform(warp, position);
   } else {

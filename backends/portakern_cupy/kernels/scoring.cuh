@@ -8,9 +8,6 @@ struct Scoring {
   Tensor mask;
   KeyRange keys;
   double scale, softcap;  // no cap is zero
-
-  // Whether a key hidden from all of a block's queries can lie between visible ones.
-  DEVICE bool has_gaps() const { return mask.data || keys.has_arrays(); }
 };
 
 template <class S>
@@ -18,7 +15,8 @@ DEVICE bool is_hidden(S logit) {
   return logit == -infinity<S>();
 }
 
-// Which logit an element of a fragment is. A row of a fragment has one batch and head.
+// Which logit an element of a fragment is, as indices into the call's own arrays. A row
+// of a fragment has one batch and head.
 struct Coordinates {
   int batch, head, query, key;
   bool in_range;  // The key is in the query's range, and neither is padding.
@@ -97,8 +95,10 @@ DEVICE void score(Logits& logits, const Scoring& scoring, CoordinatesAt coordina
   logits.for_each([&](int r, int c, S& x) {
     if (!coordinates(r, c).in_range) x = -infinity<S>();
   });
-  if (kModified && scoring.mask.data) apply_mask(logits, scoring.mask, coordinates);
-  if (scoring.has_gaps()) on_gaps();
+  const bool masked = kModified && scoring.mask.data;
+  if (masked) apply_mask(logits, scoring.mask, coordinates);
+  // Then a key hidden from all of a block's queries can lie between visible ones.
+  if (masked || scoring.keys.has_arrays()) on_gaps();
 }
 
 // The factor that the results of `score` still need.

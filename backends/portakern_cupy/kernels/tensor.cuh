@@ -101,6 +101,14 @@ DEVICE int64 read_integer(const Tensor& tensor, const char* address) {
   return tensor.dtype == kInt32 ? load<int>(address) : load<int64>(address);
 }
 
+constexpr int64 kFar = int64(1) << 61;
+
+// Reads an offset or a bound, which may hold any value. Clipped to kFar, it is still
+// outside every array, and adding the host's numbers to it cannot overflow.
+DEVICE int64 read_position(const Tensor& tensor, int64 batch, int token) {
+  return clamp(read_integer(tensor, tensor.row(batch, 0, token)), -kFar, kFar);
+}
+
 template <class S>
 DEVICE S read_float(const Tensor& tensor, const char* address) {
   S value;

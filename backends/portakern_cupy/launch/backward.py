@@ -1,15 +1,19 @@
 """Launch the gradients of attention."""
 
-from portakern._contract import Array, BackwardCall, Results, dtype_name
-from portakern_cupy.jobs import (
-    BackwardJob,
-    DeltaJob,
-    KeyRange,
-    SpanJob,
-    SumJob,
-    Tensor,
+from collections.abc import Callable
+from functools import cache
+
+from portakern._contract.calls import BackwardCall, Results
+from portakern._contract.dtypes import acc_dtype
+from portakern._contract.key_range import band_of
+from portakern_cupy.jobs import BackwardJob, DeltaJob, SpanJob, SumJob, Tensor
+from portakern_cupy.launch.operands import (
+    Sizes,
+    has_range_arrays,
+    prepare_scoring,
+    prepare_tensor,
+    sizes_of,
 )
-from portakern_cupy.launch.operands import scoring_of, shape_of, tensor
 from portakern_cupy.launch.tiling import (
     TiledKernel,
     choose_kernel,
@@ -18,119 +22,122 @@ from portakern_cupy.launch.tiling import (
     row_limit,
     tile_element,
 )
-from portakern_cupy.runtime.gpu import Kernel
-from portakern_cupy.runtime.queue import WARP, LaunchQueue, ceil_div
+from portakern_cupy.runtime.gpu import Hardware, Kernel
+from portakern_cupy.runtime.queue import WARP, Enqueue, LaunchQueue, ceil_div
 
 _DELTA_LANES = 8  # for each query
 _SUM_COLUMNS = 4  # for each thread
 _MOST_SPLITS = 64
+_FIND_SPANS = Kernel("backward_helpers.cu", "find_query_spans")
 
 
-def attention_backward(call: BackwardCall) -> Results:
-    shape = shape_of(call.q, call.k, call.v)
-    with LaunchQueue(call.q) as queue:
-        dq, dk, dv = (
-            queue.result(
-                x.shape, call.lse.dtype if call.unrounded else x.dtype, call.seq_major
-            )
-            for x in (call.q, call.k, call.v)
+def prepare_backward(hardware: Hardware, form: BackwardCall) -> Enqueue:
+    sizes, scoring = sizes_of(form), prepare_scoring(form.scoring)
+    q, k, v, dout = map(prepare_tensor, (form.q, form.kv.k, form.kv.v, form.dout))
+    dq, dk, dv = map(prepare_tensor, form.results)
+    element = tile_element(hardware, form.q, form.kv.k, form.dout)
+    dims = sizes.head_dim, sizes.value_dim
+
+    @cache
+    def choose(function: str, most_rows: int, modified: bool) -> TiledKernel:
+        return choose_kernel(hardware, function, element, dims, most_rows, modified)
+
+    problems = sizes.batch * sizes.kv_heads
+    query_rows = row_limit(hardware, problems, sizes.q_len * sizes.group)
+    find_row_stats = _prepare_row_stats(form)
+    find_dk_and_dv = _prepare_dk_and_dv(form, sizes)
+
+    def enqueue(queue: LaunchQueue, call: BackwardCall) -> Results:
+        kv_len, modified = call.kv.kv_len, is_modified(call.scoring)
+        job = BackwardJob(
+            *(q(call.q), k(call.kv.k), v(call.kv.v), dout(call.dout)),
+            scoring=scoring(call.scoring, band_of(call)),
+            shape=sizes.shape(kv_len),
         )
-        inputs = [tensor(x) for x in (call.q, call.k, call.v, call.dout)]
-        common = BackwardJob(*inputs, scoring=scoring_of(call.scoring), shape=shape)
-        common.row_stats = _find_row_stats(
-            queue, call, common.dout, common.scoring.keys
+        results = tuple(map(queue.allocate, call.results))
+        job.dq, job.row_stats = dq(results[0]), find_row_stats(queue, call, job)
+        chosen = choose("attention_dq", query_rows, modified)
+        _find_dq(queue, chosen, sizes, BackwardJob.from_buffer_copy(job))
+        key_rows = row_limit(hardware, problems, kv_len)
+        chosen = choose("attention_dkdv", key_rows, modified)
+        find_dk_and_dv(queue, chosen, job, dk(results[1]), dv(results[2]))
+        return results
+
+    return enqueue
+
+
+def _prepare_row_stats(
+    form: BackwardCall,
+) -> Callable[[LaunchQueue, BackwardCall, BackwardJob], Tensor]:
+    """Prepare to gather each query's lse, delta and key range."""
+    batch, heads, q_len, value_dim = form.dout.shape
+    dtype, rows = acc_dtype(form.q), batch * heads * q_len
+    result = prepare_tensor(form.result)
+    lse, dlse = prepare_tensor(form.lse, "bhs"), prepare_tensor(form.dlse, "bhs")
+    kernel = Kernel("backward_helpers.cu", f"attention_delta<{dtype}>")
+
+    def find(queue: LaunchQueue, call: BackwardCall, main: BackwardJob) -> Tensor:
+        row_stats = queue.workspace((batch, heads, q_len), 4, dtype)
+        job = DeltaJob(
+            *(result(call.result), main.dout, lse(call.lse), dlse(call.dlse)),
+            *(row_stats, main.scoring.keys, rows, heads, q_len, value_dim),
         )
-        _find_dq(queue, call, BackwardJob.from_buffer_copy(common), dq)
-        _find_dk_and_dv(queue, call, common, dk, dv)
-        return dq, dk, dv
+        queue.launch_threads(kernel, rows * _DELTA_LANES, job)
+        return row_stats
 
-
-def _choose_kernel(
-    queue: LaunchQueue, call: BackwardCall, function: str, rows: int
-) -> TiledKernel:
-    batch, kv_heads, _, value_dim = call.v.shape
-    return choose_kernel(
-        queue.hardware,
-        function,
-        tile_element(queue.hardware, call.q, call.k, call.dout),
-        (call.q.shape[-1], value_dim),
-        row_limit(queue.hardware, batch * kv_heads, rows),
-        is_modified(call.scoring),
-    )
-
-
-def _find_row_stats(
-    queue: LaunchQueue, call: BackwardCall, dout: Tensor, keys: KeyRange
-) -> Tensor:
-    """Gather each query's lse, delta and key range."""
-    batch, heads, q_len, value_dim = call.dout.shape
-    acc_dtype, rows = dtype_name(call.lse), batch * heads * q_len
-    row_stats = queue.workspace((batch, heads, q_len, 4), acc_dtype)
-    job = DeltaJob(
-        tensor(call.result),
-        dout,
-        tensor(call.lse, "bhs"),
-        tensor(call.dlse, "bhs"),
-        *(row_stats, keys, rows, heads, q_len, value_dim),
-    )
-    kernel = Kernel("backward_helpers.cu", f"attention_delta<{acc_dtype}>")
-    queue.launch_threads(kernel, rows * _DELTA_LANES, job)
-    return row_stats
+    return find
 
 
 def _find_dq(
-    queue: LaunchQueue, call: BackwardCall, job: BackwardJob, dq: Array
+    queue: LaunchQueue, chosen: TiledKernel, sizes: Sizes, job: BackwardJob
 ) -> None:
-    shape = job.shape
-    rows = shape.q_len * shape.group
-    tiling, kernel, _ = _choose_kernel(queue, call, "attention_dq", rows)
-    job.dq = tensor(dq)
-    job.row_tiles = ceil_div(rows, tiling.rows)
-    job.slices = ceil_div(shape.head_dim, tiling.width // tiling.cuts)
-    blocks = dq.shape[0] * shape.kv_heads * job.row_tiles * job.slices
+    tiling, kernel, _ = chosen
+    job.row_tiles = ceil_div(sizes.q_len * sizes.group, tiling.rows)
+    job.slices = ceil_div(sizes.head_dim, tiling.width // tiling.cuts)
+    blocks = sizes.batch * sizes.kv_heads * job.row_tiles * job.slices
     queue.launch(kernel, blocks, tiling.threads, job)
 
 
-def _find_dk_and_dv(
-    queue: LaunchQueue, call: BackwardCall, job: BackwardJob, dk: Array, dv: Array
-) -> None:
-    shape, batch = job.shape, dk.shape[0]
-    tiling, kernel, wave_blocks = _choose_kernel(
-        queue, call, "attention_dkdv", shape.kv_len
-    )
-    job.row_tiles = tiles = ceil_div(shape.kv_len, tiling.rows)
-    job.slices = max(
-        ceil_div(shape.head_dim, tiling.width // tiling.cuts),
-        ceil_div(shape.value_dim, tiling.value_width // tiling.cuts),
-    )
-    keys = call.scoring.keys
-    if keys.starts is not None or keys.stops is not None:
-        job.spans = tensor(queue.empty((batch, tiles), "int64"), "bs")
-        search = SpanJob(job.spans, job.scoring.keys, shape.q_len, tiles, tiling.rows)
-        finder = Kernel("backward_helpers.cu", "find_query_spans")
-        queue.launch(finder, batch * tiles, WARP, search)
+def _prepare_dk_and_dv(
+    form: BackwardCall, sizes: Sizes
+) -> Callable[[LaunchQueue, TiledKernel, BackwardJob, Tensor, Tensor], None]:
+    batch, kv_heads, group, q_len, head_dim, value_dim = sizes
+    dtype, needs_spans = acc_dtype(form.q), has_range_arrays(form.scoring.keys)
+    divisors = [n for n in range(2, _MOST_SPLITS + 1) if group % n == 0]
+    sum_splits = Kernel("backward_helpers.cu", f"sum_splits<{dtype}>")
 
-    blocks = batch * shape.kv_heads * tiles * job.slices
-    divisors = (n for n in range(2, _MOST_SPLITS + 1) if shape.group % n == 0)
-    job.splits = splits = count_splits(blocks, wave_blocks, divisors)
-    acc_dtype = dtype_name(call.lse)
-    job.dk, job.dv = (
-        queue.workspace((batch * splits, *x.shape[1:]), acc_dtype)
-        if splits > 1
-        else tensor(x)
-        for x in (dk, dv)
-    )
-    queue.launch(kernel, blocks * splits, tiling.threads, job)
-    if splits > 1:
-        _sum_splits(queue, job.dk, dk, splits, acc_dtype)
-        _sum_splits(queue, job.dv, dv, splits, acc_dtype)
+    def find(
+        queue: LaunchQueue,
+        chosen: TiledKernel,
+        job: BackwardJob,
+        dk: Tensor,
+        dv: Tensor,
+    ) -> None:
+        (tiling, kernel, wave_blocks), kv_len = chosen, job.shape.kv_len
+        job.row_tiles = tiles = ceil_div(kv_len, tiling.rows)
+        job.slices = max(
+            ceil_div(head_dim, tiling.width // tiling.cuts),
+            ceil_div(value_dim, tiling.value_width // tiling.cuts),
+        )
+        if needs_spans:
+            job.spans = queue.workspace((batch, 1, tiles), 1, "int64")
+            search = SpanJob(job.spans, job.scoring.keys, q_len, tiles, tiling.rows)
+            queue.launch(_FIND_SPANS, batch * tiles, WARP, search)
 
+        blocks = batch * kv_heads * tiles * job.slices
+        job.splits = splits = count_splits(blocks, wave_blocks, divisors)
+        if splits == 1:
+            job.dk, job.dv = dk, dv
+            queue.launch(kernel, blocks, tiling.threads, job)
+            return
+        rows = batch * splits, kv_heads, kv_len
+        job.dk, job.dv = (
+            queue.workspace(rows, n, dtype) for n in (head_dim, value_dim)
+        )
+        queue.launch(kernel, blocks * splits, tiling.threads, job)
+        for parts, out, dim in (job.dk, dk, head_dim), (job.dv, dv, value_dim):
+            threads = batch * kv_heads * kv_len * ceil_div(dim, _SUM_COLUMNS)
+            addition = SumJob(parts, out, threads, kv_heads, kv_len, dim, splits)
+            queue.launch_threads(sum_splits, threads, addition)
 
-def _sum_splits(
-    queue: LaunchQueue, parts: Tensor, out: Array, splits: int, acc_dtype: str
-) -> None:
-    batch, heads, kv_len, dim = out.shape
-    threads = batch * heads * kv_len * ceil_div(dim, _SUM_COLUMNS)
-    job = SumJob(parts, tensor(out), threads, heads, kv_len, dim, splits)
-    kernel = Kernel("backward_helpers.cu", f"sum_splits<{acc_dtype}>")
-    queue.launch_threads(kernel, threads, job)
+    return find

@@ -1,17 +1,11 @@
 """What dense and sparse attention share: results, and splitting the keys."""
 
-from collections.abc import Callable
 from ctypes import Structure
+from functools import lru_cache
 
-from portakern._contract import (
-    AttentionCall,
-    Results,
-    SparseCall,
-    dtype_name,
-    sum_dtype,
-)
-from portakern_cupy.jobs import ABSENT, ForwardJob, MergeJob, Shape
-from portakern_cupy.launch.operands import tensor
+from portakern._contract.calls import AttentionCall, Results
+from portakern_cupy.jobs import ABSENT, ForwardJob, MergeJob
+from portakern_cupy.launch.operands import prepare_tensor, sizes_of
 from portakern_cupy.launch.tiling import TiledKernel, count_splits
 from portakern_cupy.runtime.gpu import Kernel
 from portakern_cupy.runtime.queue import WARP, LaunchQueue, ceil_div
@@ -22,47 +16,66 @@ _MERGE_COST_IN_KEYS = 1024  # for a row, estimated from instruction counts
 _MERGE_COLUMNS = 16  # for each warp
 
 
-def attend(
-    queue: LaunchQueue,
-    call: AttentionCall | SparseCall,
-    shape: Shape,
-    chosen: TiledKernel,
-    row_tiles: int,
-    keys: int,
-    complete: Callable[[ForwardJob], Structure],
-) -> Results:
-    """Launch a forward kernel whose queries each see at most `keys` keys."""
-    batch, heads, q_len, _ = call.q.shape
-    value_dim = shape.value_dim
-    acc_dtype = sum_dtype(dtype_name(call.q))
-    out = call.out
-    if out is None:
-        dtype = acc_dtype if call.unrounded else call.q.dtype
-        out = queue.result((batch, heads, q_len, value_dim), dtype, call.seq_major)
-    lse = queue.empty((batch, heads, q_len), acc_dtype) if call.return_lse else None
-    inputs = tensor(call.q), tensor(call.k), tensor(call.v)
-    final = tensor(out), tensor(lse, "bhs"), tensor(call.sinks, "h")
+class ForwardPass:
+    """A forward kernel and its merge, prepared for one form."""
 
-    slices = ceil_div(value_dim, chosen.tiling.value_width)
-    blocks = batch * shape.kv_heads * row_tiles * slices
-    most_splits = min(keys // _FEWEST_KEYS_IN_SPLIT, _MOST_SPLITS)
-    merge_cost = _MERGE_COST_IN_KEYS / max(keys, 1)
-    splits = count_splits(
-        blocks, chosen.wave_blocks, range(2, most_splits + 1), merge_cost
-    )
-    written = final
-    if splits > 1:
-        rows = (batch * splits, heads, q_len)
-        parts = queue.workspace((*rows, value_dim), acc_dtype)
-        written = parts, tensor(queue.empty(rows, acc_dtype), "bhs"), ABSENT
+    def __init__(
+        self,
+        form: AttentionCall,
+        chosen: TiledKernel,
+        row_tiles: int,
+        job_type: type[Structure],
+    ) -> None:
+        self._sizes = sizes = sizes_of(form)
+        self._chosen, self._job_type = chosen, job_type
+        self._threads = chosen.tiling.threads
+        self._out_result, self._lse_result = out, lse = form.results
 
-    forward = ForwardJob(*inputs, *written, shape, row_tiles, slices, splits)
-    queue.launch(
-        chosen.kernel, blocks * splits, chosen.tiling.threads, complete(forward)
-    )
-    if splits > 1:
-        warps = batch * heads * q_len * ceil_div(value_dim, _MERGE_COLUMNS)
-        merge = MergeJob(*written[:2], *final, warps, heads, q_len, value_dim, splits)
-        kernel = Kernel("merge.cu", f"merge_splits<{acc_dtype}>")
-        queue.launch_threads(kernel, warps * WARP, merge)
-    return out, lse
+        self._q, self._k, self._v = map(prepare_tensor, (form.q, form.kv.k, form.kv.v))
+        self._sinks = prepare_tensor(form.sinks, "h")
+        self._out = prepare_tensor(out)
+        self._lse = prepare_tensor(lse if form.return_lse else None, "bhs")
+
+        slices = ceil_div(sizes.value_dim, chosen.tiling.value_width)
+        self._grid = row_tiles, slices
+        self._blocks = sizes.batch * sizes.kv_heads * row_tiles * slices
+        self._merge = Kernel("merge.cu", f"merge_splits<{lse.dtype}>")
+
+    def enqueue(
+        self, queue: LaunchQueue, call: AttentionCall, keys: int, *rest: object
+    ) -> Results:
+        """Each query sees at most `keys` keys. `rest` follows ForwardJob in the job."""
+        shape = self._sizes.shape(call.kv.kv_len)
+        out = queue.allocate(self._out_result) if call.out is None else call.out
+        lse = queue.allocate(self._lse_result) if call.return_lse else None
+        inputs = self._q(call.q), self._k(call.kv.k), self._v(call.kv.v)
+        written = final = self._out(out), self._lse(lse), self._sinks(call.sinks)
+
+        batch, heads, q_len, value_dim = self._out_result.shape
+        splits = count_key_splits(
+            self._blocks, self._chosen.wave_blocks, keys // _FEWEST_KEYS_IN_SPLIT
+        )
+        if splits > 1:
+            rows, acc_dtype = (batch * splits, heads, q_len), self._lse_result.dtype
+            parts = queue.workspace(rows, value_dim, acc_dtype)
+            written = parts, queue.workspace(rows, 1, acc_dtype), ABSENT
+
+        forward = ForwardJob(*inputs, *written, shape, *self._grid, splits)
+        job = self._job_type(forward, *rest)
+        queue.launch(self._chosen.kernel, self._blocks * splits, self._threads, job)
+        if splits > 1:
+            warps = batch * heads * q_len * ceil_div(value_dim, _MERGE_COLUMNS)
+            job = MergeJob(*written[:2], *final, warps, heads, q_len, value_dim, splits)
+            queue.launch_threads(self._merge, warps * WARP, job)
+        return out, lse
+
+
+@lru_cache(maxsize=1024)
+def count_key_splits(blocks: int, wave_blocks: int, pieces: int) -> int:
+    """Choose how many blocks share `pieces` times the fewest keys of a split.
+
+    Counting in pieces lets a growing cache reuse the answer for many steps.
+    """
+    choices = range(2, min(pieces, _MOST_SPLITS) + 1)
+    merge_cost = _MERGE_COST_IN_KEYS / max(pieces * _FEWEST_KEYS_IN_SPLIT, 1)
+    return count_splits(blocks, wave_blocks, choices, merge_cost)

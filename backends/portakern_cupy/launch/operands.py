@@ -1,70 +1,113 @@
 """Turn the front end's arrays and records into the kernels' structs."""
 
-from portakern import _contract
-from portakern._contract import Array, DeclinedError, dtype_name
-from portakern_cupy.jobs import (
-    ABSENT,
-    DTYPE_CODES,
-    KeyRange,
-    Scoring,
-    Shape,
-    Tensor,
-)
+from collections.abc import Callable
+from operator import itemgetter
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from portakern._contract import calls
+from portakern._contract.backend import DeclinedError
+from portakern._contract.calls import KeyedCall, Result
+from portakern._contract.dtypes import Array
+from portakern._contract.fields import Spec
+from portakern._contract.key_range import Band
+from portakern_cupy.jobs import ABSENT, DTYPE_CODES, KeyRange, Scoring, Shape, Tensor
+
+Describe: TypeAlias = Callable[[Array], Tensor]
 
 VECTOR_BYTES = 16
 
 _LONGEST = 2**30 - 2**20  # so that a position plus a length plus a tile fits an int
 
 
-def check_lengths(**lengths: int) -> None:
-    """Decline lengths that kernels hold in 32 bits. Offsets have 64."""
-    for name, length in lengths.items():
-        if length > _LONGEST:
-            raise DeclinedError(
-                f"{name} is {length}, and its kernels take at most {_LONGEST}; "
-                "split the call"
-            )
+def check_length(name: str, length: int) -> None:
+    """Decline a length too long for the kernels' 32 bits. Offsets have 64."""
+    if length > _LONGEST:
+        raise DeclinedError(
+            f"{name} is {length}, and its kernels take at most {_LONGEST}; "
+            "split the call"
+        )
 
 
-def shape_of(q: Array, k: Array, v: Array) -> Shape:
-    _, q_heads, q_len, head_dim = q.shape
-    _, kv_heads, kv_len, value_dim = v.shape
+class Sizes(NamedTuple):
+    """The sizes that a form fixes: all but ``kv_len``."""
+
+    batch: int
+    kv_heads: int
+    group: int  # query heads for each key head
+    q_len: int
+    head_dim: int
+    value_dim: int
+
+    def shape(self, kv_len: int) -> Shape:
+        check_length("kv_len", kv_len)
+        _, kv_heads, group, q_len, head_dim, value_dim = self
+        return Shape(kv_heads, group, q_len, kv_len, head_dim, value_dim)
+
+
+def sizes_of(form: KeyedCall) -> Sizes:
+    batch, q_heads, q_len, head_dim = form.q.shape
+    kv_heads = form.kv.kv_heads
+    value_dim = head_dim if form.kv.v is None else form.kv.value_dim
     group = q_heads // kv_heads
-    check_lengths(
-        q_heads=q_heads,
-        queries_per_key_head=q_len * group,
-        kv_len=kv_len,
-        head_dim=max(head_dim, value_dim),
+    check_length("q_heads", q_heads)
+    check_length("queries_per_key_head", q_len * group)
+    check_length("head_dim", max(head_dim, value_dim))
+    return Sizes(batch, kv_heads, group, q_len, head_dim, value_dim)
+
+
+def prepare_tensor(spec: Spec | Result | None, axes: str = "bhsd") -> Describe:
+    """Return a function that describes such arrays to the kernels.
+
+    `axes` names those that they have of batch, head, seq and dim.
+    """
+    if spec is None:
+        return lambda _: ABSENT
+    dtype, itemsize = DTYPE_CODES[spec.dtype], np.dtype(spec.dtype).itemsize
+    varying = [i for i, size in enumerate(spec.shape) if not isinstance(size, int)]
+    # An axis that is missing or of size 1 takes the 0 that follows the strides.
+    places = {axis: i for i, axis in enumerate(axes) if spec.shape[i] != 1}
+    arrange = itemgetter(*(places.get(axis, -1) for axis in "bhsd"))
+
+    def describe(array: Array) -> Tensor:
+        strides = [*array.strides, 0]
+        for i in varying:
+            if array.shape[i] == 1:
+                strides[i] = 0
+        batch, head, seq, dim = arrange(strides)
+        address = array.data.ptr
+        rows = address | batch | head | seq
+        if (rows | dim) % itemsize:  # The adapter copies CuPy arrays like this.
+            raise DeclinedError("an array's elements are not aligned to their own size")
+        vectors = rows % VECTOR_BYTES == 0 and dim == itemsize
+        return Tensor(address, batch, head, seq, dim, dtype, vectors)
+
+    return describe
+
+
+def has_range_arrays(form: calls.KeyRange) -> bool:
+    return any((form.q_offsets, form.starts, form.stops))
+
+
+def prepare_key_range(
+    form: calls.KeyRange,
+) -> Callable[[calls.KeyRange, Band], KeyRange]:
+    if not has_range_arrays(form):
+        return lambda _, band: KeyRange(ABSENT, ABSENT, ABSENT, *band)
+    q_offsets, starts, stops = (
+        prepare_tensor(x, "bs") for x in (form.q_offsets, form.starts, form.stops)
     )
-    return Shape(kv_heads, group, q_len, kv_len, head_dim, value_dim)
-
-
-def tensor(array: Array | None, axes: str = "bhsd") -> Tensor:
-    """Describe an array. `axes` names those it has of batch, head, seq and dim."""
-    if array is None:
-        return ABSENT
-    strides = array.strides
-    if axes != "bhsd" or 1 in array.shape:
-        given = zip(axes, array.shape, strides, strict=True)
-        by_axis = {axis: stride for axis, size, stride in given if size > 1}
-        strides = [by_axis.get(axis, 0) for axis in "bhsd"]
-    batch, head, seq, dim = strides
-    address, itemsize = array.data.ptr, array.itemsize
-    rows = address | batch | head | seq
-    if (rows | dim) % itemsize:  # The adapter copies CuPy arrays like this.
-        raise DeclinedError("an array's elements are not aligned to their own size")
-    vectors = rows % VECTOR_BYTES == 0 and dim == itemsize
-    dtype = DTYPE_CODES[dtype_name(array)]
-    return Tensor(address, batch, head, seq, dim, dtype, vectors)
-
-
-def key_range_of(keys: _contract.KeyRange) -> KeyRange:
-    starts, stops = tensor(keys.starts, "bs"), tensor(keys.stops, "bs")
-    return KeyRange(
-        starts, stops, keys.band_start, keys.band_stop, keys.start, keys.stop
+    return lambda keys, band: KeyRange(
+        q_offsets(keys.q_offsets), starts(keys.starts), stops(keys.stops), *band
     )
 
 
-def scoring_of(scoring: _contract.Scoring) -> Scoring:
-    mask, keys = tensor(scoring.mask), key_range_of(scoring.keys)
-    return Scoring(mask, keys, scoring.scale, scoring.softcap or 0.0)
+def prepare_scoring(form: calls.Scoring) -> Callable[[calls.Scoring, Band], Scoring]:
+    mask, keys = prepare_tensor(form.mask), prepare_key_range(form.keys)
+    return lambda scoring, band: Scoring(
+        mask(scoring.mask),
+        keys(scoring.keys, band),
+        scoring.scale,
+        scoring.softcap or 0.0,
+    )

@@ -1,65 +1,104 @@
 """Launch RoPE, with or without the norm."""
 
-from portakern._contract import Array, Results, RopeCall, dtype_name
+from functools import cache
+
+import numpy as np
+
+from portakern._contract.calls import Result, Results, RopeCall
+from portakern._contract.dtypes import Array
+from portakern._contract.fields import Spec
 from portakern_cupy.jobs import RopeJob, RopeOperand
-from portakern_cupy.launch.operands import VECTOR_BYTES, check_lengths, tensor
-from portakern_cupy.runtime.gpu import Kernel
-from portakern_cupy.runtime.queue import WARP, LaunchQueue, ceil_div
+from portakern_cupy.launch.operands import VECTOR_BYTES, check_length, prepare_tensor
+from portakern_cupy.runtime.gpu import Hardware, Kernel
+from portakern_cupy.runtime.queue import WARP, Enqueue, LaunchQueue, ceil_div
 
 _BATCH_HEADS = 8  # kBatchHeads in rope.cu
 _ENOUGH_WARPS = 64  # for each multiprocessor: a few waves
+_NO_OPERAND = RopeOperand()
 
 
-def rope(call: RopeCall) -> Results:
-    xs = call.xs
-    _, _, seq, dim = xs[0].shape
-    _, table_rows, pairs = call.cos.shape
-    check_lengths(seq=seq, head_dim=dim, heads=max(x.shape[1] for x in xs))
-    with LaunchQueue(xs[0]) as queue:
-        outs = call.out or tuple(
-            queue.result(x.shape, x.dtype, call.seq_major) for x in xs
-        )
-        weights = call.weights or (None,) * len(xs)
-        each = (_operand(queue, call, *x) for x in zip(xs, outs, weights, strict=True))
-        operands, types = zip(*each, strict=True)
-        first, second, *_ = (*operands, RopeOperand())
+def prepare_rope(hardware: Hardware, form: RopeCall) -> Enqueue:
+    _, _, seq, dim = form.q.shape
+    _, table_rows, pairs = form.cos.shape
+    check_length("seq", seq)
+    check_length("head_dim", dim)
+    q = _Part(hardware, form, form.q, form.q_weight)
+    k = None if form.k is None else _Part(hardware, form, form.k, form.k_weight)
+    cos, sin = prepare_tensor(form.cos, "bsd"), prepare_tensor(form.sin, "bsd")
+    positions = prepare_tensor(form.positions, "bs")
+    offsets = prepare_tensor(form.offsets, "b")
+
+    def enqueue(queue: LaunchQueue, call: RopeCall) -> Results:
+        q_out, first, q_type = q.describe(queue, call.q, call.q_weight, call.q_out)
+        results: Results = (q_out,)
+        second, k_type = _NO_OPERAND, q_type
+        if k is not None:
+            k_out, second, k_type = k.describe(queue, call.k, call.k_weight, call.k_out)
+            results = q_out, k_out
         job = RopeJob(
-            first,
-            second,
-            tensor(call.cos, "bsd"),
-            tensor(call.sin, "bsd"),
-            tensor(call.positions, "bs"),
-            *(call.offset, table_rows, call.eps, seq, dim, pairs, call.inverse),
+            *(first, second, cos(call.cos), sin(call.sin)),
+            *(positions(call.positions), offsets(call.offsets), call.offset),
+            *(table_rows, call.eps or 0.0, seq, dim, pairs, call.inverse),
         )
-        kernel = Kernel("rope.cu", f"rope<{types[0]}, {types[-1]}>")
-        queue.launch_threads(kernel, (first.warps + second.warps) * WARP, job)
-        return outs
+        warps = first.warps + second.warps
+        queue.launch_threads(_kernel(q_type, k_type), warps * WARP, job)
+        return results
+
+    return enqueue
 
 
-def _operand(
-    queue: LaunchQueue, call: RopeCall, x: Array, out: Array, weight: Array | None
-) -> tuple[RopeOperand, str]:
-    """Describe one array's part in the launch, and name the type that works on it."""
-    batch, heads, seq, dim = x.shape
-    source, target, weights = tensor(x), tensor(out), tensor(weight, "d")
-    run = VECTOR_BYTES // x.itemsize
-    boundary = call.cos.shape[-1] * (2 if call.interleaved else 1)
-    if not (source.vectors and target.vectors) or boundary % run or dim % run:
-        run = 1
+@cache
+def _kernel(q_type: str, k_type: str) -> Kernel:
+    return Kernel("rope.cu", f"rope<{q_type}, {k_type}>")
 
-    # Each warp reads the tables, so a token's heads are shared only to fill the GPU.
-    batches = ceil_div(heads, _BATCH_HEADS)
-    filling = ceil_div(_ENOUGH_WARPS * queue.hardware.processors, batch * seq)
-    warps = min(batches, filling)
-    if weight is None:
-        norm = "kNoNorm"
-    elif weight.shape[0] == dim:
-        norm, warps = "kEachHead", batches if dim > WARP * run else warps
-    else:
-        norm, warps = "kAcrossHeads", 1
-        weights.head_stride = dim * weights.dim_stride
-        weights.vectors &= weights.head_stride % VECTOR_BYTES == 0
 
-    operand = RopeOperand(source, target, weights, batch * seq * warps, warps, heads)
-    interleaved = str(call.interleaved).lower()
-    return operand, f"TokenHeads<{dtype_name(x)}, {run}, {interleaved}, {norm}>"
+class _Part:
+    """The share of q or of k in the launch."""
+
+    def __init__(
+        self, hardware: Hardware, form: RopeCall, x: Spec, weight: Spec | None
+    ) -> None:
+        batch, self._heads, seq, self._dim = x.shape
+        check_length("heads", self._heads)
+        self._tokens = batch * seq
+        self._result = Result(x.shape, x.dtype, form.seq_major)
+        self._tensor, self._weight = prepare_tensor(x), prepare_tensor(weight, "d")
+        self._across_heads = weight is not None and weight.shape[0] != self._dim
+        norm = "kAcrossHeads" if self._across_heads else "kEachHead"
+        norm = "kNoNorm" if weight is None else norm
+
+        def variant(run: int) -> tuple[str, int]:
+            interleaved = str(form.interleaved).lower()
+            name = f"TokenHeads<{x.dtype}, {run}, {interleaved}, {norm}>"
+            return name, self._count_token_warps(hardware, norm, run)
+
+        run = VECTOR_BYTES // np.dtype(x.dtype).itemsize
+        boundary = form.cos.shape[-1] * (2 if form.interleaved else 1)
+        self._by_element = variant(1)
+        self._by_vector = variant(1 if boundary % run or self._dim % run else run)
+
+    def _count_token_warps(self, hardware: Hardware, norm: str, run: int) -> int:
+        """Say how many warps share a token's heads."""
+        batches = ceil_div(self._heads, _BATCH_HEADS)
+        if norm == "kAcrossHeads":
+            return 1
+        if norm == "kEachHead" and self._dim > WARP * run:
+            return batches
+        # Each warp reads the tables, so heads are shared out only to fill the GPU.
+        return min(batches, ceil_div(_ENOUGH_WARPS * hardware.processors, self._tokens))
+
+    def describe(
+        self, queue: LaunchQueue, x: Array, weight: Array | None, out: Array | None
+    ) -> tuple[Array, RopeOperand, str]:
+        """Return the result, its operand, and the CUDA type that works on it."""
+        if out is None:
+            out = queue.allocate(self._result)
+        source, target = self._tensor(x), self._tensor(out)
+        weights = self._weight(weight)
+        if self._across_heads:
+            weights.head_stride = self._dim * weights.dim_stride
+            weights.vectors &= weights.head_stride % VECTOR_BYTES == 0
+        vectors = source.vectors and target.vectors
+        name, warps = self._by_vector if vectors else self._by_element
+        sizes = self._tokens * warps, warps, self._heads
+        return out, RopeOperand(source, target, weights, *sizes), name

@@ -1,41 +1,44 @@
 """Launch sparse attention."""
 
-from portakern._contract import Results, SparseCall
+from functools import cache
+
+from portakern._contract.calls import AttentionCall, Results
 from portakern_cupy.jobs import Scoring, SparseJob
-from portakern_cupy.launch.forward import attend
-from portakern_cupy.launch.operands import check_lengths, shape_of, tensor
+from portakern_cupy.launch.forward import ForwardPass
+from portakern_cupy.launch.operands import check_length, prepare_tensor, sizes_of
 from portakern_cupy.launch.tiling import (
     choose_kernel,
-    is_plain_scale,
+    is_modified,
     row_limit,
     tile_element,
 )
-from portakern_cupy.runtime.queue import LaunchQueue, ceil_div
+from portakern_cupy.runtime.gpu import Hardware
+from portakern_cupy.runtime.queue import Enqueue, LaunchQueue, ceil_div
 
 
-def sparse_attention(call: SparseCall) -> Results:
-    shape = shape_of(call.q, call.k, call.v)
-    slots = call.indices.shape[-1]
-    check_lengths(indices_per_query=slots)
-    lists = call.q.shape[0] * shape.kv_heads * shape.q_len
-    with LaunchQueue(call.q) as queue:
+def prepare_sparse(hardware: Hardware, form: AttentionCall) -> Enqueue:
+    sizes, indices = sizes_of(form), prepare_tensor(form.indices)
+    slots = form.indices.shape[-1]
+    check_length("indices_per_query", slots)
+    lists = sizes.batch * sizes.kv_heads * sizes.q_len
+
+    @cache
+    def forward_pass(modified: bool) -> ForwardPass:  # A form lacks the scale's value.
         chosen = choose_kernel(
-            queue.hardware,
+            hardware,
             "sparse_attention",
-            tile_element(queue.hardware, call.q, call.k),
-            (shape.head_dim, shape.value_dim),
-            row_limit(queue.hardware, lists, shape.group),
-            not is_plain_scale(call.scale),
+            tile_element(hardware, form.q, form.kv.k),
+            (sizes.head_dim, sizes.value_dim),
+            row_limit(hardware, lists, sizes.group),
+            modified,
         )
-        indices = tensor(call.indices)
-        return attend(
-            queue,
-            call,
-            shape,
-            chosen,
-            row_tiles=shape.q_len * ceil_div(shape.group, chosen.tiling.rows),
-            keys=slots,
-            complete=lambda forward: SparseJob(
-                forward, Scoring(scale=call.scale), indices, slots
-            ),
+        row_tiles = sizes.q_len * ceil_div(sizes.group, chosen.tiling.rows)
+        return ForwardPass(form, chosen, row_tiles, SparseJob)
+
+    def enqueue(queue: LaunchQueue, call: AttentionCall) -> Results:
+        rest = Scoring(scale=call.scoring.scale), indices(call.indices), slots
+        return forward_pass(is_modified(call.scoring)).enqueue(
+            queue, call, slots, *rest
         )
+
+    return enqueue

@@ -9,7 +9,10 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
-from portakern._contract import Array, DeclinedError, Scoring, dtype_name, sum_dtype
+from portakern._contract.backend import DeclinedError
+from portakern._contract.calls import Scoring
+from portakern._contract.dtypes import acc_dtype
+from portakern._contract.fields import Spec
 from portakern_cupy.runtime.gpu import Hardware, Kernel
 from portakern_cupy.runtime.queue import WARP, ceil_div
 
@@ -79,21 +82,16 @@ class TiledKernel(NamedTuple):
     wave_blocks: int
 
 
-def tile_element(hardware: Hardware, lead: Array, *others: Array) -> str:
+def tile_element(hardware: Hardware, lead: Spec, *others: Spec) -> str:
     """Name the dtype of tiles. Halves use tensor cores only if nothing is rounded."""
-    dtype = dtype_name(lead)
     if hardware.capability >= 80 and all(x.dtype == lead.dtype for x in others):
-        return dtype
-    return sum_dtype(dtype)
-
-
-def is_plain_scale(scale: float) -> bool:
-    return 1e-20 < scale < 1e20
+        return lead.dtype
+    return acc_dtype(lead)
 
 
 def is_modified(scoring: Scoring) -> bool:
     """Say whether logits are more than products times an ordinary positive scale."""
-    plain_scale = is_plain_scale(scoring.scale)
+    plain_scale = 1e-20 < scoring.scale < 1e20
     return scoring.mask is not None or scoring.softcap is not None or not plain_scale
 
 
@@ -202,19 +200,19 @@ def _round_up(dim: int) -> int:
 def _shared_bytes(kind: Pass, tiling: Tiling) -> int:
     """Bound a kernel's shared memory. The kernel fails to compile if it is more."""
     item = _ITEM_BYTES[tiling.element]
-    sum_item = max(item, 4)
+    acc_item = max(item, 4)
     rows, step = tiling.rows, tiling.step
     q_row, v_row = tiling.width * item + 16, tiling.value_width * item + 16
-    row_stats = 4 * sum_item
+    row_stats = 4 * acc_item
     size = {
         "forward": rows * (q_row + 8) + 2 * step * (q_row + v_row),
         "dq": (rows + 2 * step) * (q_row + v_row) + rows * (8 + row_stats),
         "dkdv": (rows + 2 * step) * (q_row + v_row) + 2 * step * row_stats,
-        "indexer": (rows + 2 * step) * q_row + INDEXER_RUN_COLUMNS * sum_item,
+        "indexer": (rows + 2 * step) * q_row + INDEXER_RUN_COLUMNS * acc_item,
     }[kind]
     if tiling.wide:
         size += (rows + step) * (_OVERFLOW_WIDTH * item + 16)
-    staging = 8 * tiling.warps * (max(tiling.width, tiling.value_width) + 8) * sum_item
+    staging = 8 * tiling.warps * (max(tiling.width, tiling.value_width) + 8) * acc_item
     return max(size + 64, staging)
 
 

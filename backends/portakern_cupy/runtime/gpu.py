@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from portakern._contract import DeclinedError
+from portakern._contract.backend import DeclinedError
 from portakern_cupy.runtime.source import read_source
 
 _INSTALL = "install it with pip install 'portakern[cuda12]' or 'portakern[cuda13]'"

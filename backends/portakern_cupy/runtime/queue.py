@@ -1,15 +1,17 @@
 """One call's allocations and launches."""
 
+from collections.abc import Callable
 from ctypes import Structure, sizeof
-from typing import Any, Self
+from functools import cache
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from portakern import _contract
-from portakern._contract import Array, DeclinedError
-from portakern_cupy.jobs import Tensor
-from portakern_cupy.launch.operands import tensor
-from portakern_cupy.runtime.gpu import Kernel, gpu_of
+from portakern._contract.backend import DeclinedError, Run, allocate
+from portakern._contract.calls import Call, Result, Results
+from portakern._contract.dtypes import Array
+from portakern_cupy.jobs import DTYPE_CODES, Tensor
+from portakern_cupy.runtime.gpu import Gpu, Hardware, Kernel, gpu_of
 
 WARP = 32
 
@@ -23,38 +25,29 @@ def ceil_div(a: int, b: int) -> int:
 
 def by_value(job: Structure) -> Array:
     """CuPy refuses ctypes, but passes a NumPy array of one element by value."""
-    return np.ndarray(1, f"V{sizeof(job)}", memoryview(job))
+    return np.frombuffer(memoryview(job), _opaque_dtype(sizeof(job)))
+
+
+@cache
+def _opaque_dtype(size: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size))
 
 
 class LaunchQueue:
-    """Collects launches, and starts them on the current stream when its block ends.
+    """Collects a call's launches, to start them together on the current stream.
 
     By then every kernel is compiled, so a call that declines has written nothing.
     Workspace returns to CuPy's pool at once: the pool reuses it only on this stream.
     """
 
-    def __init__(self, like: Array) -> None:
-        self._device = like.device
-        self._gpu = gpu_of(self._device)
-        self.hardware = self._gpu.hardware
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
         self._launches: list[tuple[Any, int, int, Structure, int]] = []
-        self._arrays: list[Array] = []
+        self._workspaces: list[Array] = []
 
-    def __enter__(self) -> Self:
-        self._device.__enter__()
-        return self
-
-    def __exit__(self, kind: object, *details: object) -> None:
-        try:
-            if kind is None:
-                self._start()
-        finally:
-            self._device.__exit__(kind, *details)
-
-    def _start(self) -> None:
+    def start(self) -> None:
         for function, blocks, threads, job, shared_bytes in self._launches:
-            struct = by_value(job)
-            function((blocks,), (threads,), (struct,), shared_mem=shared_bytes)
+            function((blocks,), (threads,), (by_value(job),), shared_mem=shared_bytes)
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, job: Structure) -> None:
         """Add a launch. Grids are flat, since only their x axis passes 65,535."""
@@ -70,15 +63,40 @@ class LaunchQueue:
         blocks = ceil_div(threads, _FLAT_BLOCK_THREADS)
         self.launch(kernel, blocks, _FLAT_BLOCK_THREADS, job)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        array = self._gpu.cupy.empty(shape, dtype)
-        self._arrays.append(array)
-        return array
+    def allocate(self, result: Result) -> Array:
+        return allocate(self._gpu.cupy.empty, *result)
 
-    def result(self, shape: tuple[int, ...], dtype: Any, seq_major: bool) -> Array:
-        return _contract.allocate(self.empty, shape, dtype, seq_major)
+    def workspace(self, rows: tuple[int, int, int], dim: int, dtype: str) -> Tensor:
+        """Allocate ``(batch, heads, seq)`` rows. If `dim` > 1, they suit vectors."""
+        vectors = dim > 1
+        pitch = ceil_div(dim, 4) * 4 if vectors else 1
+        array = self._gpu.cupy.empty((*rows, pitch), dtype)
+        self._workspaces.append(array)
+        return Tensor(array.data.ptr, *array.strides, DTYPE_CODES[dtype], vectors)
 
-    def workspace(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """Allocate ``(batch, heads, seq, dim)`` with rows fit for vector access."""
-        *rows, dim = shape
-        return tensor(self.empty((*rows, ceil_div(dim, 4) * 4), dtype))
+
+Enqueue: TypeAlias = Callable[[LaunchQueue, Any], Results]
+"""Adds a call's launches to a queue, and returns the arrays that they will fill."""
+
+
+def once_for_each_gpu(
+    prepare: Callable[[Hardware, Any], Enqueue],
+) -> Callable[[Any], Run]:
+    """Put off preparing until a call arrives, since a form does not name its device."""
+
+    def prepare_form(form: Call) -> Run:
+        @cache
+        def prepared(gpu: Gpu) -> Enqueue:
+            return prepare(gpu.hardware, form)
+
+        def run(call: Call) -> Results:
+            with call.q.device as device:
+                gpu = gpu_of(device)
+                queue = LaunchQueue(gpu)
+                results = prepared(gpu)(queue, call)
+                queue.start()
+            return results
+
+        return run
+
+    return prepare_form

@@ -16,9 +16,11 @@ from array_api_compat import (
 )
 from numpy.typing import NDArray
 
-from portakern._contract import Array, DeclinedError, dtype_name
+from portakern._contract.backend import DeclinedError
+from portakern._contract.calls import KeyedCall
+from portakern._contract.dtypes import Array, dtype_name
 
-DTYPES = ("float32", "bfloat16", "float16")
+CHIP_DTYPES = ("float32", "bfloat16", "float16")
 MAX_LENGTH = 2**24  # The engines compare and copy positions as float32.
 MAX_HEAD_DIM = 1024  # what the float32 backward pass can hold in SBUF
 
@@ -51,22 +53,36 @@ def _dense(argument: Any) -> Any:
     return argument.contiguous() if is_torch_array(argument) else argument
 
 
-def check_arrays(*arrays: Array) -> None:
-    """Decline main arrays that the kernels cannot take."""
-    for array in arrays:
-        if not (is_numpy_array(array) or is_torch_array(array) or is_jax_array(array)):
-            kind = type(array).__name__
-            raise DeclinedError(f"NKI takes NumPy, torch and JAX arrays, not {kind}")
-        if dtype_name(array) not in DTYPES:
-            raise DeclinedError(
-                f"Neuron has no {dtype_name(array)}; cast to one of {', '.join(DTYPES)}"
-            )
-        check_limit("sequence lengths", array.shape[2], MAX_LENGTH)
+def check_queries(spec: Array) -> None:
+    """Decline a form's ``q`` or ``x`` if the kernels cannot take it."""
+    _check_dtype(spec)
+    check_limit("sequence lengths", spec.shape[2], MAX_LENGTH)
 
 
-def check_heads(*arrays: Array) -> None:
-    check_arrays(*arrays)
-    check_limit("head sizes", max(array.shape[3] for array in arrays), MAX_HEAD_DIM)
+def check_keyed_form(form: KeyedCall) -> None:
+    check_queries(form.q)
+    _check_dtype(form.kv.k)
+    value_dim = 0 if form.kv.v is None else form.kv.value_dim
+    check_limit("head sizes", max(form.q.shape[3], value_dim), MAX_HEAD_DIM)
+
+
+def check_keyed_call(call: KeyedCall) -> None:
+    """Check what a form leaves out."""
+    check_library(call.q)
+    check_limit("sequence lengths", call.kv.kv_len, MAX_LENGTH)
+
+
+def check_library(array: Array) -> None:
+    if not (is_numpy_array(array) or is_torch_array(array) or is_jax_array(array)):
+        kind = type(array).__name__
+        raise DeclinedError(f"NKI takes NumPy, torch and JAX arrays, not {kind}")
+
+
+def _check_dtype(spec: Array) -> None:
+    if dtype_name(spec) not in CHIP_DTYPES:
+        raise DeclinedError(
+            f"Neuron has no {dtype_name(spec)}; cast to one of {', '.join(CHIP_DTYPES)}"
+        )
 
 
 def check_limit(what: str, size: int, limit: int) -> None:
@@ -93,7 +109,7 @@ def cast(array: Array, dtype: str) -> Array:
 
 def narrow(array: Array) -> Array:
     """Bring a small float argument to a dtype that Neuron has."""
-    return array if dtype_name(array) in DTYPES else cast(array, "float32")
+    return array if dtype_name(array) in CHIP_DTYPES else cast(array, "float32")
 
 
 def stored(array: Array, seq_major: bool) -> Array:

@@ -1,19 +1,30 @@
 """Launch the kernel for attention's gradients."""
 
-from portakern._contract import BackwardCall, Results
+from portakern._contract.backend import Run
+from portakern._contract.calls import BackwardCall, Results
 from portakern_nki.kernels.backward import attention_backward
-from portakern_nki.launch.arrays import check_heads, launch, stored
+from portakern_nki.launch.arrays import (
+    check_keyed_call,
+    check_keyed_form,
+    launch,
+    stored,
+)
 from portakern_nki.launch.scoring import Rows, lower
 
 
+def prepare(form: BackwardCall) -> Run:
+    check_keyed_form(form)
+    return run
+
+
 def run(call: BackwardCall) -> Results:
-    check_heads(call.q, call.k, call.v)
+    check_keyed_call(call)
     rows, seq_major = Rows(call), call.seq_major
     dq, dk, dv = launch(
         attention_backward,
         rows.to_kernel(call.q),
-        stored(call.k, seq_major),
-        stored(call.v, seq_major),
+        stored(call.kv.k, seq_major),
+        stored(call.kv.v, seq_major),
         rows.to_kernel(call.result),
         rows.to_kernel(call.dout),
         rows.fold(call.lse[..., None]),

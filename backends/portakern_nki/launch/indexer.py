@@ -4,11 +4,15 @@ import math
 
 from array_api_compat import array_namespace
 
-from portakern._contract import Array, IndexerCall, Results
+from portakern._contract.backend import Run
+from portakern._contract.calls import IndexerCall, Results
+from portakern._contract.dtypes import Array
+from portakern._contract.key_range import band_of
 from portakern_nki.kernels.indexer import lightning_indexer
 from portakern_nki.launch.arrays import (
     beside,
-    check_heads,
+    check_keyed_call,
+    check_keyed_form,
     check_limit,
     launch,
     narrow,
@@ -20,19 +24,24 @@ from portakern_nki.launch.scoring import key_bounds, key_spans
 MAX_TOP_K = 4096  # what SBUF can hold beside a chunk of new keys
 
 
+def prepare(form: IndexerCall) -> Run:
+    check_keyed_form(form)
+    return run
+
+
 def run(call: IndexerCall) -> Results:
-    check_heads(call.q, call.k)
-    q_len, kv_len = call.q.shape[2], call.k.shape[2]
+    check_keyed_call(call)
+    q_len, kv_len = call.q.shape[2], call.kv.kv_len
     count = min(call.top_k, kv_len)
     check_limit("top_k", count, MAX_TOP_K)
-    seq_major = _is_seq_major(call.k)
+    seq_major = _is_seq_major(call.kv.k)
     indices, scores = launch(
         lightning_indexer,
         stored(call.q, seq_major),
-        stored(call.k, seq_major),
+        stored(call.kv.k, seq_major),
         narrow(call.weights)[..., None],
-        key_bounds(call.keys, q_len, call.q),
-        key_spans(call.keys, q_len, kv_len),
+        key_bounds(call),
+        key_spans(band_of(call), q_len, kv_len),
         count,
         seq_major,
     )

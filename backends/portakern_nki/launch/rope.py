@@ -3,14 +3,18 @@
 import numpy as np
 from array_api_compat import array_namespace
 
-from portakern._contract import Array, Results, RopeCall
+from portakern._contract.backend import Run
+from portakern._contract.calls import Results, RopeCall
+from portakern._contract.dtypes import Array
+from portakern._contract.key_range import count_from
 from portakern_nki.kernels.rope import TILE_WIDTH, qk_norm_rope, rope
 from portakern_nki.kernels.tiles import PARTITIONS
 from portakern_nki.launch.arrays import (
     MAX_LENGTH,
     cast,
-    check_arrays,
+    check_library,
     check_limit,
+    check_queries,
     laid_out,
     launch,
     narrow,
@@ -21,10 +25,21 @@ from portakern_nki.launch.arrays import (
 MAX_NORM_WIDTH = 14336  # A token's values, squares and weights must fit in SBUF.
 
 
+def prepare(form: RopeCall) -> Run:
+    for x, weight, _ in form.parts:
+        check_queries(x)
+        if weight is not None:
+            check_limit("norm widths", weight.shape[0], MAX_NORM_WIDTH)
+    check_limit("RoPE head sizes", form.q.shape[3], TILE_WIDTH)
+    return run
+
+
 def run(call: RopeCall) -> Results:
-    _check(call)
-    batch, _, seq, dim = call.xs[0].shape
-    xs, rows, seq_major = call.xs, _table_rows(call), call.seq_major
+    check_library(call.q)
+    check_limit("table lengths", call.cos.shape[0] * call.cos.shape[1], MAX_LENGTH)
+    batch, _, seq, dim = call.q.shape
+    xs = tuple(x for x, _, _ in call.parts)
+    rows, seq_major = _table_rows(call), call.seq_major
     # Short sequences would leave partitions idle, so the batch becomes one long one.
     joined = batch > 1 and (seq_major or seq < PARTITIONS)
     if joined:
@@ -34,9 +49,11 @@ def run(call: RopeCall) -> Results:
         xs = tuple(stored(x, seq_major) for x in xs)
 
     cos, sin = (narrow(t).reshape(-1, t.shape[2]) for t in (call.cos, call.sin))
-    weights = [narrow(w).reshape(1, -1, dim) for w in call.weights or ()] or [None]
+    weights = [
+        None if w is None else narrow(w).reshape(1, -1, dim) for _, w, _ in call.parts
+    ]
     flags = call.interleaved, call.inverse, joined or seq_major
-    common = cos, sin, rows[..., None], *flags, float(call.eps)
+    common = cos, sin, rows[..., None], *flags, float(call.eps or 0)
     if len(xs) == 1:
         results: Results = (launch(rope, xs[0], weights[0], *common),)
     else:
@@ -48,23 +65,17 @@ def run(call: RopeCall) -> Results:
     return tuple(laid_out(result, seq_major) for result in split)
 
 
-def _check(call: RopeCall) -> None:
-    check_arrays(*call.xs)
-    check_limit("RoPE head sizes", call.xs[0].shape[3], TILE_WIDTH)
-    check_limit("table lengths", call.cos.shape[0] * call.cos.shape[1], MAX_LENGTH)
-    for weight in call.weights or ():
-        check_limit("norm widths", weight.shape[0], MAX_NORM_WIDTH)
-
-
 def _table_rows(call: RopeCall) -> Array:
     """Number each token's row in the batch's tables laid end to end: (batch|1, seq).
 
     An offset becomes data too, so that a new one compiles nothing. A bad position
     gets the row past the end, as a gather may do anything with a negative one.
     """
-    tables, length, _ = call.cos.shape
-    if call.positions is None:
+    (tables, length, _), seq = call.cos.shape, call.q.shape[2]
+    if call.positions is None and call.offsets is None:
         firsts = np.arange(tables, dtype=np.int32)[:, None] * length + call.offset
-        return upload(firsts + np.arange(call.xs[0].shape[2], dtype=np.int32), call.cos)
-    inside = (call.positions >= 0) & (call.positions < length)
-    return array_namespace(inside).where(inside, cast(call.positions, "int32"), length)
+        return upload(firsts + np.arange(seq, dtype=np.int32), call.cos)
+    xp, rows = array_namespace(call.cos), call.positions
+    if rows is None:
+        rows = count_from(xp, call.offsets[:, None], call.offset, seq, length)
+    return xp.where((rows >= 0) & (rows < length), cast(rows, "int32"), length)

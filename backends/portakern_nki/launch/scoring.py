@@ -10,14 +10,9 @@ import numpy as np
 from array_api_compat import array_namespace
 from numpy.typing import NDArray
 
-from portakern._contract import (
-    LOWEST,
-    Array,
-    AttentionCall,
-    BackwardCall,
-    KeyRange,
-    dtype_name,
-)
+from portakern._contract.calls import AttentionCall, BackwardCall, KeyedCall
+from portakern._contract.dtypes import FLOATS, Array, dtype_name
+from portakern._contract.key_range import Band, band_of, bounds_of
 from portakern_nki.kernels.scoring import KEY_TILE, Settings, Spans
 from portakern_nki.kernels.selection import FMIN, FMIN_STEP
 from portakern_nki.kernels.tiles import PARTITIONS, blocks
@@ -47,7 +42,7 @@ class Rows:
         self.mask = mask = _without_repeats(call.scoring.mask)
         # Folding a mask that broadcasts along just one of the two would expand it.
         foldable = mask is None or mask.shape[1:3] in ((1, 1), (q_heads, q_len))
-        group = q_heads // call.k.shape[1]
+        group = q_heads // call.kv.kv_heads
         self.folds = group if foldable and q_len < PARTITIONS else 1
         self.shape = batch, q_heads, q_len
         self.seq_major = call.seq_major
@@ -66,21 +61,23 @@ class Rows:
 
 
 def lower(call: AttentionCall | BackwardCall, rows: Rows) -> Lowered:
-    (scale, softcap, _, keys), mask = call.scoring, rows.mask
-    q_len, (_, kv_heads, kv_len, _) = call.q.shape[2], call.k.shape
-    bounds = key_bounds(keys, q_len, call.q, rows.folds)
+    scale, softcap, mask = call.scoring.scale, call.scoring.softcap, rows.mask
+    q_len, kv_heads, kv_len = call.q.shape[2], call.kv.kv_heads, call.kv.kv_len
+    band, cuts = band_of(call), bounds_of(call)
+    edges = _band_edges(band, q_len, rows.folds)
+    bounds = _cut(upload(edges[None, None], call.q), cuts, rows.folds)
     if rows.folds == 1:
-        spans = key_spans(keys, q_len, kv_len)
+        spans = key_spans(band, q_len, kv_len)
     else:
         spans = ((0, kv_len),) * len(blocks(q_len * rows.folds, PARTITIONS))
 
     floor = 0.0
     if mask is not None:
         mask = _narrow_mask(rows.fold(mask) if mask.shape[1] > 1 else mask)
-        floor = LOWEST.get(dtype_name(mask), 0.0)
+        floor = 0.0 if dtype_name(mask) == "bool" else FLOATS[dtype_name(mask)].lowest
 
-    if mask is None and keys.starts is None and keys.stops is None:
-        flags = _band_visibility(_band(keys, q_len, rows.folds), kv_len)
+    if mask is None and all(cut is None for cut in cuts):
+        flags = _band_visibility(edges, kv_len)
         seeing, seen = (upload(array, call.q) for array in flags)
     else:
         seeing, seen = launch(visibility, bounds, mask, spans, floor, kv_len)
@@ -94,36 +91,39 @@ def lower(call: AttentionCall | BackwardCall, rows: Rows) -> Lowered:
     return Lowered(bounds, mask, seeing, seen, tuple(settings))
 
 
-def key_bounds(keys: KeyRange, q_len: int, like: Array, folds: int = 1) -> Array:
-    """Give each query's first key and stop, as ``(batch|1, 1, folds * q_len, 2)``."""
-    band = upload(_band(keys, q_len, folds)[None, None], like)
-    if keys.starts is None and keys.stops is None:
-        return band
-    xp = array_namespace(like)
-    edges = []
-    for side, cuts, tighter in (
-        (0, keys.starts, xp.maximum),
-        (1, keys.stops, xp.minimum),
+def key_bounds(call: KeyedCall) -> Array:
+    """Give each query's first key and stop, as ``(batch|1, 1, q_len, 2)``."""
+    edges = _band_edges(band_of(call), call.q.shape[2], 1)
+    return _cut(upload(edges[None, None], call.q), bounds_of(call), 1)
+
+
+def _cut(bounds: Array, cuts: tuple[Array | None, Array | None], folds: int) -> Array:
+    """Tighten a band's bounds by the starts and stops that come from arrays."""
+    if all(cut is None for cut in cuts):
+        return bounds
+    xp, edges = array_namespace(bounds), []
+    for side, (cut, tighter) in enumerate(
+        zip(cuts, (xp.maximum, xp.minimum), strict=True)
     ):
-        edge = band[:, 0, :, side]
-        if cuts is not None:
-            repeats = 1, (folds if cuts.shape[1] > 1 else 1)
-            edge = tighter(edge, xp.tile(cast(cuts, "float32"), repeats))
+        edge = bounds[:, 0, :, side]
+        if cut is not None:
+            repeats = 1, (folds if cut.shape[1] > 1 else 1)
+            edge = tighter(edge, xp.tile(cast(cut, "float32"), repeats))
         edges.append(edge)
     return xp.stack(xp.broadcast_arrays(*edges), axis=-1)[:, None]
 
 
-def key_spans(keys: KeyRange, q_len: int, kv_len: int) -> Spans:
+def key_spans(band: Band, q_len: int, kv_len: int) -> Spans:
     """Bound the keys that each tile of queries visits. The bounds are compiled in.
 
     With fewer queries than keys, `q_offset` may change at every call. The bounds then
     depend only on whether the queries are causal and inside the cache.
     """
-    band_start, band_stop = keys.band_start, keys.band_stop
+    band = band._replace(start=0, stop=kv_len)
     if q_len < kv_len:
         latest = kv_len - q_len + 1
-        band_start, band_stop = -q_len, (latest if band_stop <= latest else kv_len)
-    band = KeyRange(band_start, band_stop, 0, kv_len, None, None)
+        band_stop = latest if band.band_stop <= latest else kv_len
+        band = band._replace(band_start=-q_len, band_stop=band_stop)
     spans = []
     for rows in blocks(q_len, PARTITIONS):
         start, stop = band.span(rows.start, rows.stop)
@@ -132,21 +132,21 @@ def key_spans(keys: KeyRange, q_len: int, kv_len: int) -> Spans:
     return tuple(spans)
 
 
-def _band(keys: KeyRange, q_len: int, folds: int) -> NDArray[np.float32]:
+def _band_edges(band: Band, q_len: int, folds: int) -> NDArray[np.float32]:
     queries = np.tile(np.arange(q_len), folds)
-    starts = np.maximum(queries + keys.band_start, keys.start)
-    stops = np.minimum(queries + keys.band_stop, keys.stop)
+    starts = np.maximum(queries + band.band_start, band.start)
+    stops = np.minimum(queries + band.band_stop, band.stop)
     return np.stack([starts, stops], axis=-1).astype(np.float32)
 
 
 def _band_visibility(
-    band: NDArray[np.float32], kv_len: int
+    edges: NDArray[np.float32], kv_len: int
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     """Do the `visibility` kernel's work for a band, whose keys form a single run."""
-    seeing = band[:, 0] < band[:, 1]
+    seeing = edges[:, 0] < edges[:, 1]
     seen = np.zeros((1, 1, kv_len, 1), np.float32)
     if seeing.any():
-        seen[0, 0, int(band[seeing].min()) : int(band[seeing].max())] = 1
+        seen[0, 0, int(edges[seeing].min()) : int(edges[seeing].max())] = 1
     return seeing.astype(np.float32).reshape(1, 1, -1, 1), seen
 
 
@@ -164,4 +164,4 @@ def _narrow_mask(mask: Array) -> Array:
         return mask
     xp = array_namespace(mask)
     biases = xp.clip(mask, min=FMIN + FMIN_STEP)
-    return cast(xp.where(mask <= LOWEST["float64"], mask, biases), "float32")
+    return cast(xp.where(mask <= FLOATS["float64"].lowest, mask, biases), "float32")

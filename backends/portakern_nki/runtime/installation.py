@@ -8,7 +8,7 @@ import re
 from importlib.metadata import PackageNotFoundError, version
 from types import ModuleType
 
-from portakern._contract import DeclinedError
+from portakern._contract.backend import DeclinedError
 
 # Earlier releases parse a subset of Python instead of tracing all of it.
 OLDEST = (0, 7)

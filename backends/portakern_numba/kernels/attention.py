@@ -63,7 +63,7 @@ class _Tile(NamedTuple):
 
 def attend(job: AttentionJob, scratch: AttentionScratch, task_number: int) -> None:
     task, tiling = plan_task(job, scratch, task_number), job.tiling
-    fill(scratch.zeros, job.v.width, 0.0)
+    fill(scratch.zeros, job.kv.v.width, 0.0)
     # Two lists alternate, so that the next tile can be prefetched.
     current, spare = scratch.rows, scratch.upcoming
     tile = _list(current, job, scratch, task, 0, task.start)
@@ -104,7 +104,7 @@ def _begin(job: AttentionJob, scratch: AttentionScratch, block: Block) -> None:
         transpose(queries, _padded(scratch, panel.rows), panel.rows, q.width)
         scale(doubled(queries.data), q.width * width, job.scoring.scale)
         result = panel_at(scratch.result, row, tiling.value_pitch)
-        fill(doubled(result.data), job.v.width * width, 0.0)
+        fill(doubled(result.data), job.kv.v.width * width, 0.0)
 
 
 @inline
@@ -143,8 +143,8 @@ def _list(
 ) -> _Tile:
     key_rows, value_rows = addresses, addresses + job.tiling.tile_pitch
     block, keys = later_head(task.block, head, 0), (first, task.stop)
-    count = list_tile(key_rows, job.k, job, scratch, block, keys)
-    list_tile(value_rows, job.v, job, scratch, block, keys)
+    count = list_tile(key_rows, job.kv.k, job, scratch, block, keys)
+    list_tile(value_rows, job.kv.v, job, scratch, block, keys)
     in_range = task.common[0] <= first and first + count <= task.common[1]
     return _Tile(first, count, key_rows, value_rows, in_range)
 
@@ -160,11 +160,11 @@ def _attend_tile(
     tiling, width = job.tiling, panel_width(scratch.queries)
     if not job.in_place:
         stage_rows(
-            Matrix(scratch.keys, tiling.key_pitch), job.k, tile.key_rows, tile.keys
+            Matrix(scratch.keys, tiling.key_pitch), job.kv.k, tile.key_rows, tile.keys
         )
         stage_rows(
             Matrix(scratch.values, tiling.value_pitch),
-            job.v,
+            job.kv.v,
             tile.value_rows,
             tile.keys,
         )
@@ -173,11 +173,11 @@ def _attend_tile(
     is_last = upcoming.first <= tile.first or upcoming.keys == 0
     for row in range(0, block.rows, width):
         if row == 0:
-            keys = rows_of(job.k, upcoming.key_rows, upcoming.keys)
+            keys = rows_of(job.kv.k, upcoming.key_rows, upcoming.keys)
             if job.in_place:
-                ahead = rows_of(job.v, tile.value_rows, tile.keys), keys
+                ahead = rows_of(job.kv.v, tile.value_rows, tile.keys), keys
             else:
-                ahead = keys, rows_of(job.v, upcoming.value_rows, upcoming.keys)
+                ahead = keys, rows_of(job.kv.v, upcoming.value_rows, upcoming.keys)
         else:
             rows = block.rows if is_last and row == width else 0
             ahead = (
@@ -199,7 +199,7 @@ def _attend_panel(
     first, stop = tile.first, tile.first + tile.keys
     if not tile.in_range:
         first, stop = seen_by_any(scratch, panel, first, stop)
-    count, skipped, value_dim = stop - first, first - tile.first, job.v.width
+    count, skipped, value_dim = stop - first, first - tile.first, job.kv.v.width
     region = Region(panel, first, count, False, tile.in_range)
     mask = read_mask(job, scratch, region)
     if mask.effect == ALL_HIDDEN:

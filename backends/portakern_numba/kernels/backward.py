@@ -58,7 +58,7 @@ from portakern_numba.simd.matrices import Columns, Matrix, Rows
 
 def differentiate(job: BackwardJob, scratch: BackwardScratch, task: int) -> None:
     tiling = job.tiling
-    _, kv_heads, kv_len, _ = job.k.shape
+    _, kv_heads, kv_len, _ = job.kv.k.shape
     rest, split = divmod(task, tiling.splits)
     batch, kv_head = divmod(rest, kv_heads)
     group = job.q.shape[1] // kv_heads
@@ -66,14 +66,14 @@ def differentiate(job: BackwardJob, scratch: BackwardScratch, task: int) -> None
     key_split, stride = (split + job.round) % tiling.splits, tiling.splits * tiling.keys
     tiles = range(key_split * tiling.keys, kv_len, stride)
 
-    fill(scratch.zeros, job.k.width, 0.0)
+    fill(scratch.zeros, job.kv.k.width, 0.0)
     if job.round == 0:
         for first in tiles:
             _clear_keys(job.dk, scratch, head, first, min(tiling.keys, kv_len - first))
             _clear_keys(job.dv, scratch, head, first, min(tiling.keys, kv_len - first))
     for row in range(split * tiling.rows, head.rows, tiling.splits * tiling.rows):
         block = Block(batch, kv_head, group, row, min(tiling.rows, head.rows - row), 0)
-        find_ranges(scratch, job.scoring.keys, block)
+        find_ranges(scratch, job, block)
         start, stop = seen_by_any(scratch, block, 0, kv_len)
         tainted = _begin_block(job, scratch, block)
         skipped = max(0, start - key_split * tiling.keys) // stride * stride
@@ -97,7 +97,7 @@ def _begin_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> bo
     read_block(queries, job.q, block, addresses, job.scoring.scale)
     read_block(douts, job.dout, block, addresses, 1.0)
     pack_panels(scratch.queries, queries, block, job.q.width)
-    pack_panels(scratch.douts, douts, block, job.v.width)
+    pack_panels(scratch.douts, douts, block, job.kv.v.width)
     padded = block.rows + -block.rows % panel_width(scratch.queries)
     fill(scratch.dqueries, padded * tiling.key_pitch, 0.0)
     fill(scratch.seeing, padded, 0.0)
@@ -111,12 +111,12 @@ def _begin_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> bo
         for row in range(panel.rows):
             out, dout = cut(results, row, 0).data, cut(douts, first + row, 0).data
             dots = splat(out, 0.0)
-            for at in range(0, job.v.width, lanes(out)):
+            for at in range(0, job.kv.v.width, lanes(out)):
                 dots = fma(load(out + at), load(dout + at), dots)
             scratch.delta[first + row] = lane_sum(dots) - scratch.delta[first + row]
     return not (
         is_finite(queries, block.rows, job.q.width)
-        and is_finite(douts, block.rows, job.v.width)
+        and is_finite(douts, block.rows, job.kv.v.width)
     )
 
 
@@ -140,10 +140,10 @@ def _differentiate_tile(
     count = stop - first
     keys = Matrix(scratch.keys, tiling.key_pitch)
     values = Matrix(scratch.values, tiling.value_pitch)
-    list_keys(scratch.key_rows, job.k, block, first, count)
-    list_keys(scratch.value_rows, job.v, block, first, count)
-    stage_rows(keys, job.k, scratch.key_rows, count)
-    stage_rows(values, job.v, scratch.value_rows, count)
+    list_keys(scratch.key_rows, job.kv.k, block, first, count)
+    list_keys(scratch.value_rows, job.kv.v, block, first, count)
+    stage_rows(keys, job.kv.k, scratch.key_rows, count)
+    stage_rows(values, job.kv.v, scratch.value_rows, count)
 
     low, high = block.rows, 0  # the rows that see any of these keys
     for row in range(0, block.rows, width):
@@ -164,8 +164,8 @@ def _differentiate_tile(
         _key_sums(job.dk, scratch, block, first),
         _key_sums(job.dv, scratch, block, first),
     )
-    product(dv, weights, douts, (count, seeing.rows, job.v.width), True)
-    product(dk, dscores, queries, (count, seeing.rows, job.k.width), True)
+    product(dv, weights, douts, (count, seeing.rows, job.kv.v.width), True)
+    product(dk, dscores, queries, (count, seeing.rows, job.kv.k.width), True)
 
 
 @inline
@@ -206,11 +206,11 @@ def _differentiate_panel(
         key_rows = only_seen(scratch, key_rows, weights, region)
 
     douts = panel_at(scratch.douts, panel.scratch_row, tiling.value_pitch)
-    product(dscores, values, douts, (count, job.v.width, panel.rows), False)
+    product(dscores, values, douts, (count, job.kv.v.width, panel.rows), False)
     _through_softmax(weights, dscores, cap_gradients, scratch, panel, count)
     dqueries = panel_at(scratch.dqueries, panel.scratch_row, tiling.key_pitch)
     by_channel = Columns(weights.data, key_rows)
-    product(dqueries, by_channel, dscores, (job.k.width, count, panel.rows), True)
+    product(dqueries, by_channel, dscores, (job.kv.k.width, count, panel.rows), True)
     return True
 
 

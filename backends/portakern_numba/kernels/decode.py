@@ -34,6 +34,7 @@ from portakern_numba.simd import (
     Pointer,
     Tensor,
     cancelled,
+    doubled,
     inline,
     lane_max,
     lane_sum,
@@ -52,7 +53,7 @@ def attend(job: AttentionJob, scratch: AttentionScratch, task_number: int) -> No
     rows = task.block.rows
     begin_rows(scratch, tiling.heads * rows, task.initial_sum)
     fill(scratch.result, tiling.heads * rows * tiling.value_pitch, 0.0)
-    fill(scratch.zeros, 2 * job.v.width, 0.0)  # Enough for float64 rows, too.
+    fill(scratch.zeros, 2 * job.kv.v.width, 0.0)  # Enough for float64 rows, too.
     for head in range(tiling.heads):
         block = later_head(task.block, head, head * rows)
         queries = _rows_of(block, scratch.queries, tiling.key_pitch)
@@ -64,11 +65,13 @@ def attend(job: AttentionJob, scratch: AttentionScratch, task_number: int) -> No
         keys, next_keys = (first, task.stop), (first + tiling.keys, task.stop)
         for head in range(tiling.heads):
             block = later_head(task.block, head, head * rows)
-            upcoming = _share_of_tile(job.v, job, scratch, task.block, keys, head)
+            upcoming = _share_of_tile(job.kv.v, job, scratch, task.block, keys, head)
             _multiply(job, scratch, block, keys, upcoming)
         for head in range(tiling.heads):
             block = later_head(task.block, head, head * rows)
-            upcoming = _share_of_tile(job.k, job, scratch, task.block, next_keys, head)
+            upcoming = _share_of_tile(
+                job.kv.k, job, scratch, task.block, next_keys, head
+            )
             _gather(job, scratch, block, keys, upcoming)
 
     for head in range(tiling.heads):
@@ -113,12 +116,12 @@ def _multiply(
     upcoming: Upcoming,
 ) -> None:
     tiling, addresses = job.tiling, scratch.rows
-    count = list_tile(addresses, job.k, job, scratch, block, keys)
+    count = list_tile(addresses, job.kv.k, job, scratch, block, keys)
     if not job.in_place:
-        stage_rows(Matrix(scratch.keys, tiling.key_pitch), job.k, addresses, count)
+        stage_rows(Matrix(scratch.keys, tiling.key_pitch), job.kv.k, addresses, count)
     for spare in range(count, count + -count % DOT_KEYS):
         addresses[spare] = addresses[0]
-    depth = job.k.width + -job.k.width % lanes(scratch.keys)
+    depth = job.kv.k.width + -job.kv.k.width % lanes(scratch.keys)
     rows = Rows(stored_pointer(scratch), addresses)
     queries = _rows_of(block, scratch.queries, tiling.key_pitch)
     scores = _rows_of(block, scratch.scores, tiling.tile_pitch)
@@ -138,15 +141,17 @@ def _gather(
     upcoming: Upcoming,
 ) -> None:
     """Weigh a tile's values by the scores, and add them to the result."""
-    tiling, addresses, value_dim = job.tiling, scratch.rows, job.v.width
-    count = list_tile(addresses, job.v, job, scratch, block, keys)
+    tiling, addresses, value_dim = job.tiling, scratch.rows, job.kv.v.width
+    count = list_tile(addresses, job.kv.v, job, scratch, block, keys)
     # All of a task's heads share the key ranges of its first.
     region = Region(later_head(block, 0, 0), keys[0], count, True, False)
     mask = read_mask(job, scratch, region)
     if mask.effect == ALL_HIDDEN:
         return
     if not job.in_place:
-        stage_rows(Matrix(scratch.values, tiling.value_pitch), job.v, addresses, count)
+        stage_rows(
+            Matrix(scratch.values, tiling.value_pitch), job.kv.v, addresses, count
+        )
     scores = _rows_of(block, scratch.scores, tiling.tile_pitch)
     result = _rows_of(block, scratch.result, tiling.value_pitch)
     if to_logits(scores, job, scratch, region, mask, Matrix(scores.data, 0)):
@@ -166,14 +171,14 @@ def _weigh(
     count: int,
     value_dim: int,
 ) -> None:
-    width = lanes(scores.data)
+    width = lanes(doubled(scores.data))
     vectors = (count + width - 1) // width
     maxima, sums = (
         scratch.row_max + block.scratch_row,
         scratch.row_sum + block.scratch_row,
     )
     for row in range(block.rows):
-        logits = cut(scores, row, 0).data
+        logits = doubled(cut(scores, row, 0).data)
         old_max = splat(logits, maxima[row])
         row_max = lane_max(highest(logits, vectors, width, old_max))
         row_sum, decays = exponentiate(

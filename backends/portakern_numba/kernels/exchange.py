@@ -1,4 +1,4 @@
-"""Turn tensors into NumPy arrays and back, as `portakern._contract.Exchange` says.
+"""Turn tensors into NumPy arrays and back, as the contract's `Exchange` says.
 
 `view` and `adopt` are built-in functions of Python, whose ``self`` is an
 `ExchangeLinks`. Objects are addresses here, and returning 0 raises the pending error.

@@ -35,15 +35,15 @@ def queries_of(job: IndexerJob, unit: int) -> Block:
     """Return a unit of this launch, as a block with one row to each query."""
     q_len, size = job.q.shape[2], job.workspace.shape[1]
     rest, index = divmod(job.first_unit + unit, (q_len + size - 1) // size)
-    batch, kv_head = divmod(rest, job.k.shape[1])
+    batch, kv_head = divmod(rest, job.kv.k.shape[1])
     return Block(batch, kv_head, 1, index * size, min(size, q_len - index * size), 0)
 
 
 def score(job: IndexerJob, scratch: ScoreScratch, task: int) -> None:
     unit, split = divmod(task, job.splits)
-    queries, group = queries_of(job, unit), job.q.shape[1] // job.k.shape[1]
-    find_ranges(scratch, job.keys, queries)
-    start, stop = seen_by_any(scratch, queries, 0, job.keys.stop)
+    queries, group = queries_of(job, unit), job.q.shape[1] // job.kv.k.shape[1]
+    find_ranges(scratch, job, queries)
+    start, stop = seen_by_any(scratch, queries, 0, job.band.stop)
     start, stop = share_of(start, stop, split, job.splits)
     if start == stop:
         return
@@ -60,19 +60,19 @@ def score(job: IndexerJob, scratch: ScoreScratch, task: int) -> None:
     width = panel_width(scratch.keys)
     staged, keys = Matrix(scratch.staging, job.pitch), Matrix(scratch.keys, width)
     products = Matrix(scratch.products, width)
-    list_keys(scratch.addresses, job.k, block, start, width)
+    list_keys(scratch.addresses, job.kv.k, block, start, width)
     for first in range(start, stop, width):
         if cancelled(scratch):
             return
         key_count = min(width, stop - first)
-        read_rows(staged, job.k, scratch.addresses, key_count, head_dim)
+        read_rows(staged, job.kv.k, scratch.addresses, key_count, head_dim)
         transpose(keys, staged, key_count, head_dim)
-        list_keys(scratch.addresses, job.k, block, first + width, width)
+        list_keys(scratch.addresses, job.kv.k, block, first + width, width)
         ahead = min(width, stop - first - width)
         for query in range(0, count, job.queries_at_once):
             some = part_of(queries, query, job.queries_at_once)
             shape = some.rows * group, head_dim, key_count
-            upcoming = rows_of(job.k, scratch.addresses, 0 if query else ahead)
+            upcoming = rows_of(job.kv.k, scratch.addresses, 0 if query else ahead)
             heads = cut(rows, query * group, 0)
             prefetching_product(products, heads, keys, shape, False, upcoming)
             for n in range(some.rows):

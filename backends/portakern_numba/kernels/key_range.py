@@ -2,27 +2,33 @@
 
 from typing import Any
 
-from portakern._contract import KeyRange
+from portakern._contract.calls import KeyRange
 from portakern_numba.kernels.blocks import Block
-from portakern_numba.kernels.rows import locate, read_index
+from portakern_numba.kernels.rows import read_position
 from portakern_numba.simd import inline, routine
 
 
 @routine
-def find_ranges(scratch: Any, keys: KeyRange, block: Block) -> None:
-    """Fill ``scratch.starts`` and ``scratch.stops``. An empty range is ``[0, 0)``."""
-    starts: Any = keys.starts
-    stops: Any = keys.stops
+def find_ranges(scratch: Any, job: Any, block: Block) -> None:
+    """Fill ``scratch.starts`` and ``scratch.stops``, by the rule of `Band`.
+
+    An empty range is ``[0, 0)``.
+    """
+    band, keys, batch, like = job.band, job.scoring.keys, block.batch, scratch.starts
     query, member = divmod(block.first, block.group)
     for row in range(block.rows):
-        start = max(query + keys.band_start, keys.start)
-        stop = min(query + keys.band_stop, keys.stop)
-        if starts.address:
-            at = locate(starts, block.batch, query, 0)
-            start = max(start, read_index(starts, at, scratch.starts))
-        if stops.address:
-            at = locate(stops, block.batch, query, 0)
-            stop = min(stop, read_index(stops, at, scratch.stops))
+        start = max(query + band.band_start, band.start)
+        stop = min(query + band.band_stop, band.stop)
+        if keys.q_offsets.address:
+            position = query + read_position(keys.q_offsets, batch, query, like)
+            start = max(start, position + band.reach_start)
+            stop = min(stop, position + band.reach_stop)
+        if keys.starts.address:
+            given = read_position(keys.starts, batch, query, like)
+            start = max(start, given - band.first_key)
+        if keys.stops.address:
+            given = read_position(keys.stops, batch, query, like)
+            stop = min(stop, given - band.first_key)
         if start >= stop:
             start = stop = 0
         scratch.starts[row], scratch.stops[row] = start, stop
@@ -34,8 +40,8 @@ def find_ranges(scratch: Any, keys: KeyRange, block: Block) -> None:
 @inline
 def may_leave_gaps(keys: KeyRange) -> bool:
     """Say whether a key between two that a block sees can be outside every range."""
-    arrays: Any = keys.starts, keys.stops
-    return bool(arrays[0].strides[1] | arrays[1].strides[1])
+    by_query = keys.q_offsets.strides[1] | keys.starts.strides[1]
+    return bool(by_query | keys.stops.strides[1])
 
 
 @routine

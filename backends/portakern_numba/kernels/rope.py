@@ -7,7 +7,7 @@ from math import nan
 from typing import NamedTuple
 
 from portakern_numba.jobs import RopeJob, RopeScratch
-from portakern_numba.kernels.rows import BLANK, locate, read_index, read_rows
+from portakern_numba.kernels.rows import BLANK, locate, read_position, read_rows
 from portakern_numba.kernels.tile import cut, fill, scale
 from portakern_numba.simd import (
     Pointer,
@@ -63,9 +63,10 @@ class Run(NamedTuple):
 
 def rotate(job: RopeJob, scratch: RopeScratch, task: int) -> None:
     _, heads, seq, dim = job.x.shape
-    batch, token_block = divmod(task, (seq + job.tokens - 1) // job.tokens)
-    first = token_block * job.tokens
-    tokens = min(job.tokens, seq - first)
+    most = job.tiling.tokens
+    batch, token_block = divmod(task, (seq + most - 1) // most)
+    first = token_block * most
+    tokens = min(most, seq - first)
     _read_tables(job, scratch, batch, first, tokens)
 
     weight: Tensor = job.weight
@@ -83,14 +84,14 @@ def rotate(job: RopeJob, scratch: RopeScratch, task: int) -> None:
     if by_token:
         steps = Steps(strides[0], strides[1], 0, weight_step, int(not across_heads))
     else:
-        steps = Steps(strides[0], strides[1], job.table_pitch, 0, 1)
+        steps = Steps(strides[0], strides[1], job.tiling.table_pitch, 0, 1)
     for index in range(tokens if by_token else heads):
         head, token = (0, index) if by_token else (index, 0)
         start = Head(
             _row(job.x, scratch, batch, head, first + token),
             _row(job.out, scratch, batch, head, first + token),
-            scratch.cos + token * job.table_pitch,
-            scratch.sin + token * job.table_pitch,
+            scratch.cos + token * job.tiling.table_pitch,
+            scratch.sin + token * job.tiling.table_pitch,
             scratch.weight + head * weight_step,
             scratch.factors + token * across_heads,
         )
@@ -124,16 +125,17 @@ def _row(
 def _read_tables(
     job: RopeJob, scratch: RopeScratch, batch: int, first: int, tokens: int
 ) -> None:
-    half = job.cos.width
-    positions: Tensor = job.positions
+    call, like = job.call, scratch.addresses
+    half, first_row = call.cos.width, call.offset + first
+    if call.offsets.address:
+        first_row += read_position(call.offsets, batch, 0, like)
     for is_sin in range(2):
-        table = job.sin if is_sin else job.cos
-        rows = Matrix(scratch.sin if is_sin else scratch.cos, job.table_pitch)
+        table = call.sin if is_sin else call.cos
+        rows = Matrix(scratch.sin if is_sin else scratch.cos, job.tiling.table_pitch)
         for token in range(tokens):
-            row = job.offset + first + token
-            if positions.address:
-                at = locate(positions, batch, first + token, 0)
-                row = read_index(positions, at, rows.data)
+            row = first_row + token
+            if call.positions.address:
+                row = read_position(call.positions, batch, first + token, like)
             inside = 0 <= row < table.shape[1]
             scratch.addresses[token] = locate(table, batch, row, 0) if inside else BLANK
         read_rows(rows, table, scratch.addresses, tokens, half)
@@ -141,7 +143,7 @@ def _read_tables(
             values = cut(rows, token, 0).data
             if scratch.addresses[token] == BLANK:
                 fill(values, half, nan)
-            if is_sin and job.inverse:
+            if is_sin and call.inverse:
                 scale(values, half, -1.0)
 
 
@@ -169,7 +171,7 @@ def _find_token_factors(
             row = _row(job.x, scratch, batch, head, first + token)
             squares += _sum_of_squares(row, dim)
         scratch.factors[token] = squares / heads
-    _invert_root_means(scratch.factors, tokens, dim, job.eps)
+    _invert_root_means(scratch.factors, tokens, dim, job)
 
 
 @routine
@@ -177,11 +179,12 @@ def _find_head_factors(run: Run, job: RopeJob) -> None:
     factors, dim = run.first.factor, job.x.width
     for n in range(run.heads):
         factors[n] = _sum_of_squares(_head_of(run, n).x, dim)
-    _invert_root_means(factors, run.heads, dim, job.eps)
+    _invert_root_means(factors, run.heads, dim, job)
 
 
 @inline
-def _invert_root_means(squares: Pointer, count: int, terms: int, eps: float) -> None:
+def _invert_root_means(squares: Pointer, count: int, terms: int, job: RopeJob) -> None:
+    eps = job.call.eps
     for at in range(0, count, lanes(squares)):
         store(squares + at, 1.0 / sqrt(load(squares + at) / terms + eps))
 
@@ -189,13 +192,13 @@ def _invert_root_means(squares: Pointer, count: int, terms: int, eps: float) -> 
 @routine
 def _rotate_run(run: Run, job: RopeJob) -> None:
     weight: Tensor = job.weight
-    half, dim, normalised = job.cos.width, job.x.width, bool(weight.address)
+    half, dim, normalised = job.call.cos.width, job.x.width, bool(weight.address)
     step = lanes(run.first.x)
     whole = half - half % (2 * step)
     # With constant flags, each of these becomes a tight loop of its own.
-    if job.interleaved and normalised:
+    if job.call.interleaved and normalised:
         _rotate_whole_vectors(run, whole, half, True, True)
-    elif job.interleaved:
+    elif job.call.interleaved:
         _rotate_whole_vectors(run, whole, half, True, False)
     elif normalised:
         _rotate_whole_vectors(run, whole, half, False, True)
@@ -205,7 +208,7 @@ def _rotate_run(run: Run, job: RopeJob) -> None:
     for at in range(whole, half, step):
         for n in range(run.heads):
             _rotate_pairs(
-                _head_of(run, n), at, half - at, half, job.interleaved, normalised
+                _head_of(run, n), at, half - at, half, job.call.interleaved, normalised
             )
     for n in range(run.heads if 2 * half < dim else 0):
         head = _head_of(run, n)

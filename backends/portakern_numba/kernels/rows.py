@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from portakern._contract.key_range import FAR
 from portakern_numba.simd import (
     Pointer,
     Tensor,
@@ -55,6 +56,13 @@ def read_index(tensor: Tensor, address: int, like: Pointer) -> int:
         _as_int32(pointer)[0] if tensor.itemsize == 4 else _as_int64(pointer)[0]
     )
     return index
+
+
+@inline
+def read_position(tensor: Tensor, batch: int, query: int, like: Pointer) -> int:
+    """Read a position in a sequence, clipped so that sums with it cannot overflow."""
+    position = read_index(tensor, locate(tensor, batch, query, 0), like)
+    return -FAR if position < -FAR else FAR if position > FAR else position
 
 
 @inline

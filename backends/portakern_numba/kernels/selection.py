@@ -37,7 +37,7 @@ def select(job: IndexerJob, scratch: SelectScratch, task: int) -> None:
     if row >= rows:
         return
     query, top_k = first + row, job.indices.width
-    find_ranges(scratch, job.keys, Block(batch, kv_head, 1, query, 1, 0))
+    find_ranges(scratch, job, Block(batch, kv_head, 1, query, 1, 0))
     start, visible = scratch.starts[0], scratch.stops[0] - scratch.starts[0]
     scores = rebase(stored_pointer(scratch), locate(job.workspace, unit, row, start))
 

@@ -22,7 +22,7 @@ def sort_indices(
     Return their number, and whether an index lay past the last key.
     """
     indices: Any = job.indices
-    unsorted, places, kv_len = scratch.unsorted, scratch.buckets, job.k.shape[2]
+    unsorted, places, kv_len = scratch.unsorted, scratch.buckets, job.kv.k.shape[2]
     buckets, shift = min(SORT_BUCKETS, (stop - first) // _KEYS_PER_BUCKET + 1), 0
     while (kv_len - 1) >> shift >= buckets:
         shift += 1

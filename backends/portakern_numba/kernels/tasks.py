@@ -30,7 +30,7 @@ def plan_task(job: AttentionJob, scratch: AttentionScratch, task: int) -> Task:
     """Decode a task's number, and fill in its rows' key ranges."""
     indices: Any = job.indices
     _, q_heads, q_len, _ = job.q.shape
-    kv_heads, size, splits = job.k.shape[1], job.tiling.rows, job.tiling.splits
+    kv_heads, size, splits = job.kv.k.shape[1], job.tiling.rows, job.tiling.splits
     group = q_heads // kv_heads
     # A block's rows share their keys, which in sparse attention only a query's do.
     run, runs = (group, q_len) if indices.address else (group * q_len, 1)
@@ -44,8 +44,8 @@ def plan_task(job: AttentionJob, scratch: AttentionScratch, task: int) -> Task:
     first, rows = run_index * run + offset, min(size, run - offset)
 
     block = Block(batch, kv_head, group, first, rows, 0)
-    find_ranges(scratch, job.scoring.keys, block)
-    start, stop = seen_by_any(scratch, block, 0, job.scoring.keys.stop)
+    find_ranges(scratch, job, block)
+    start, stop = seen_by_any(scratch, block, 0, job.band.stop)
     start, stop = share_of(start, stop, split, splits)
     common, overshot = seen_by_all(scratch, block, start, stop), False
     if indices.address:

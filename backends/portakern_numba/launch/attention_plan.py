@@ -24,7 +24,7 @@ _MOST_ROWS, _FEWEST_ROWS = 256, 128  # in a block; each block reads the keys ane
 _MOST_DECODE_ROWS = 8
 FEW_ROWS = 32  # A block this small reads keys in place: a copy would not pay.
 _FEW_KEYS = 36  # in its tiles if keys are long, as they then compete for cache sets
-FEWEST_SPLIT_KEYS = 512
+_FEWEST_SPLIT_KEYS = 512
 ROWS_PER_READ = 6  # Reading a key from memory takes as long as using it this often.
 _SMALL_TASK = 4e6  # Below this much work, a task takes several heads.
 _MOST_DECODE_KEYS = 384
@@ -39,6 +39,13 @@ class Plan(NamedTuple):
     scratch: AttentionScratch
     tasks: int
     work_per_key: int
+
+
+def rough_count(keys: int) -> int:
+    """Round a count of keys, so that a growing cache keeps its plan for many steps."""
+    if keys < _FEWEST_SPLIT_KEYS:
+        return keys | ((1 << keys.bit_length()) - 1) >> 2  # up, by less than half
+    return keys - keys % _FEWEST_SPLIT_KEYS
 
 
 @lru_cache(maxsize=1024)
@@ -73,8 +80,10 @@ def plan_attention(
 
     tiling = plan_tiling(precision, head_dim, value_dim, rows, 1, floor)
     if decodes:
-        # Room for two tiles: the one in use, and the one being prefetched.
-        fitting = precision.fitting(2 * width, KEY_STEP, _MOST_DECODE_KEYS)
+        # Room for the tile in use and the one being prefetched, if there is another.
+        fitting = precision.fitting(width, KEY_STEP, _MOST_DECODE_KEYS)
+        if slots or keys > fitting:
+            fitting = precision.fitting(2 * width, KEY_STEP, _MOST_DECODE_KEYS)
         keys_in_tile = max(tiling.keys, fitting)
         pitch = precision.pitch(round_up(keys_in_tile, 2 * precision.lanes))
         tiling = tiling._replace(keys=keys_in_tile, tile_pitch=pitch)
@@ -97,7 +106,7 @@ def plan_attention(
 
 
 def _splits(tasks: int, keys: int, decodes: bool) -> int:
-    most = keys // FEWEST_SPLIT_KEYS
+    most = keys // _FEWEST_SPLIT_KEYS
     if decodes:
         return count_splits(tasks, most)
     if tasks >= CORES:

@@ -1,15 +1,21 @@
 """Plan and launch attention's backward pass."""
 
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 
-from portakern._contract import Array, BackwardCall, Results, allocate, dtype_name
+from portakern._contract.backend import Run, allocate
+from portakern._contract.calls import BackwardCall, Results
+from portakern._contract.dtypes import Array, dtype_name
+from portakern._contract.key_range import Band
 from portakern_numba.jobs import BackwardJob, BackwardScratch, Gradient, Tiling
+from portakern_numba.launch.memo import memoise
 from portakern_numba.launch.planning import (
     FEWEST_TASKS,
     Precision,
     ceil_div,
     count_splits,
-    keys_per_query,
     mask_floor,
     plan_tiling,
     precision_of,
@@ -22,42 +28,51 @@ _MOST_ROWS = 256
 _KEYS_PER_SPLIT = 512  # Each split loads every row again, which is cheap beside these.
 
 
-def attention_backward(call: BackwardCall) -> Results:
-    q, k, v, scoring = call.q, call.k, call.v, call.scoring
-    precision, keys = precision_of(q), keys_per_query(scoring.keys)
-    tiling = plan_backward(precision, q.shape, v.shape, keys, mask_floor(scoring))
-    gradients = [_gradient(x, precision, call) for x in (q, k, v)]
+class _Plan(NamedTuple):
+    band: Band
+    tiling: Tiling
+    block_pitch: int
+    scratch: BackwardScratch
+    tasks: int
+    work: float  # in a round
+
+
+def prepare_backward(form: BackwardCall) -> Run:
+    precision = precision_of(form.q)
+    kernel = load_kernel("backward.differentiate", precision.acc_dtype)
+    find_plan = memoise(form, partial(_plan, form, precision), "kv.kv_len")
+
+    def run(call: BackwardCall) -> Results:
+        band, tiling, block_pitch, scratch, tasks, work = find_plan(call)
+        q, kv = call.q, call.kv
+        dq, dk, dv = (_gradient(x, precision, form) for x in (q, kv.k, kv.v))
+        inputs = q, kv, call.scoring, band, tiling
+        forward = call.result, call.dout, call.lse, call.dlse
+        for round_number in range(tiling.splits):
+            job = BackwardJob(*inputs, *forward, dq, dk, dv, block_pitch, round_number)
+            launch(kernel, job, scratch, tasks, work)
+        return tuple(x.sums if x.rounded is None else x.rounded for x in (dq, dk, dv))
+
+    return run
+
+
+def _plan(form: BackwardCall, precision: Precision, band: Band, kv_len: int) -> _Plan:
+    batch, q_heads, q_len, head_dim = form.q.shape
+    tiling = _tiling(form, precision, band.width, kv_len)
     block_pitch = precision.pitch(tiling.rows)
     scratch = _scratch(tiling, precision.panel, block_pitch)
-    tasks = k.shape[0] * k.shape[1] * tiling.splits
-    rows = q.shape[0] * q.shape[1] * q.shape[2]
-    width = 3 * q.shape[3] + 2 * v.shape[3] + 32
-    work = (
-        (rows + tasks * precision.panel) * (keys + 64) * width * precision.itemsize // 2
-    )
-
-    kernel = load_kernel("backward.differentiate", precision.acc_dtype)
-    inputs = q, k, v, scoring, tiling, call.result, call.dout, call.lse, call.dlse
-    dq, dk, dv = gradients
-    for round_number in range(tiling.splits):
-        job = BackwardJob(*inputs, dq, dk, dv, block_pitch, round_number)
-        launch(kernel, job, scratch, tasks, work / tiling.splits)
-    return tuple(
-        each.sums if each.rounded is None else each.rounded for each in gradients
-    )
+    tasks = batch * form.kv.kv_heads * tiling.splits
+    rows = batch * q_heads * q_len + tasks * precision.panel
+    width = 3 * head_dim + 2 * form.kv.value_dim + 32
+    work = rows * (band.width + 64) * width * precision.itemsize // 2
+    return _Plan(band, tiling, block_pitch, scratch, tasks, work / tiling.splits)
 
 
-def plan_backward(
-    precision: Precision,
-    q_shape: tuple[int, ...],
-    v_shape: tuple[int, ...],
-    keys: int,
-    floor: float,
-) -> Tiling:
-    batch, kv_heads, kv_len, value_dim = v_shape
-    heads, head_dim = batch * kv_heads, q_shape[3]
-    run = q_shape[1] // kv_heads * q_shape[2]
-    tiling = plan_tiling(precision, head_dim, value_dim, 0, 1, floor)
+def _tiling(form: BackwardCall, precision: Precision, keys: int, kv_len: int) -> Tiling:
+    batch, q_heads, q_len, head_dim = form.q.shape
+    kv_heads, value_dim = form.kv.kv_heads, form.kv.value_dim
+    heads, run = batch * kv_heads, q_heads // kv_heads * q_len
+    tiling = plan_tiling(precision, head_dim, value_dim, 0, 1, mask_floor(form.scoring))
     splits = max(
         count_splits(heads, keys // _KEYS_PER_SPLIT),
         min(ceil_div(FEWEST_TASKS, heads), ceil_div(kv_len, tiling.keys)),
@@ -70,9 +85,9 @@ def plan_backward(
     )
 
 
-def _gradient(like: Array, precision: Precision, call: BackwardCall) -> Gradient:
-    dtype = np.dtype(precision.acc_dtype) if call.unrounded else like.dtype
-    result = allocate(np.empty, like.shape, dtype, call.seq_major)
+def _gradient(like: Array, precision: Precision, form: BackwardCall) -> Gradient:
+    dtype = np.dtype(precision.acc_dtype) if form.unrounded else like.dtype
+    result = allocate(np.empty, like.shape, dtype, form.seq_major)
     padded = round_up(like.shape[3], precision.lanes)
     if dtype_name(result) == precision.acc_dtype and padded == like.shape[3]:
         return Gradient(result, None)

@@ -10,7 +10,7 @@ from ctypes import c_char_p, c_uint32, c_void_p, py_object
 import numpy as np
 from numpy._core._multiarray_umath import _ARRAY_API
 
-from portakern._contract import DeclinedError, Exchange
+from portakern._contract.backend import DeclinedError, Exchange
 from portakern_numba.jobs import ExchangeLinks
 from portakern_numba.runtime.builtin import builtin
 from portakern_numba.runtime.loading import load_exchange

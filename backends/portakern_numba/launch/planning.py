@@ -6,8 +6,9 @@ of the additions, and so the bits of the result.
 
 from typing import NamedTuple
 
-from portakern._contract import LOWEST, Array, KeyRange, Scoring, dtype_name, sum_dtype
-from portakern_numba.jobs import CACHE_LINE, Tiling
+from portakern._contract.calls import Scoring
+from portakern._contract.dtypes import FLOATS, Array, acc_dtype, dtype_name
+from portakern_numba.jobs import CACHE_LINE, ITEMSIZE, Tiling
 from portakern_numba.target import TARGET
 
 CORES = 64
@@ -40,17 +41,10 @@ class Precision(NamedTuple):
         )
 
 
-def _precision(acc_dtype: str) -> Precision:
-    lanes = TARGET.lanes(acc_dtype)
-    itemsize = TARGET.registers.size // lanes
-    return Precision(acc_dtype, itemsize, lanes, lanes * TARGET.panel_vectors)
-
-
-_PRECISIONS = {dtype: _precision(sum_dtype(dtype)) for dtype in LOWEST}
-
-
 def precision_of(array: Array) -> Precision:
-    return _PRECISIONS[dtype_name(array)]
+    dtype = acc_dtype(array)
+    lanes = TARGET.lanes(dtype)
+    return Precision(dtype, ITEMSIZE[dtype], lanes, lanes * TARGET.panel_vectors)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -69,15 +63,11 @@ def count_splits(tasks: int, most: int) -> int:
     return max(1, most)
 
 
-def keys_per_query(keys: KeyRange) -> int:
-    """Bound the keys that one query sees."""
-    return max(0, min(keys.band_stop - keys.band_start, keys.stop - keys.start))
-
-
 def mask_floor(scoring: Scoring) -> float:
     if scoring.mask is None:
         return 0.0
-    return LOWEST.get(dtype_name(scoring.mask), -float("inf"))
+    dtype = dtype_name(scoring.mask)
+    return -float("inf") if dtype == "bool" else FLOATS[dtype].lowest
 
 
 def plan_tiling(

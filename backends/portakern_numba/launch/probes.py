@@ -4,7 +4,8 @@ import time
 
 import numpy as np
 
-from portakern._contract import Array, get_num_threads
+from portakern._contract import get_num_threads
+from portakern._contract.dtypes import Array
 from portakern_numba.jobs import PROBE_CHAINS, ProbeJob, ProbeScratch
 from portakern_numba.launch.planning import ceil_div
 from portakern_numba.runtime.loading import load_kernel

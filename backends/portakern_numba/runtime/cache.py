@@ -43,7 +43,8 @@ def cached(name: str, build: Callable[[], bytes]) -> bytes:
 
 
 def _fingerprint() -> str:
-    sources = [*sorted(_PACKAGE.rglob("*.py")), Path(_contract.__file__)]
+    folders = _PACKAGE, Path(_contract.__file__).parent
+    sources = [source for x in folders for source in sorted(x.rglob("*.py"))]
     versions = llvmlite.__version__, sys.version
     digest = hashlib.sha256(repr((TARGET, versions)).encode())
     for source in sources:

@@ -7,11 +7,17 @@ in Python would take longer than a small call's arithmetic.
 ``run_task(block, scratch_memory, task)`` is a C function for `kernels.sharing`.
 
 ``run_alone(job, scratch, tasks)`` does both, for a launch too short to share or to
-release the GIL for. It and ``unpack`` are built-in functions, whose one link is None.
+release the GIL for. ``run_shared(job, scratch, tasks, board, helpers)`` leads a short
+launch, without the GIL, for helpers that are already watching the board.
+
+All but ``run_task`` are built-in functions. Their links are None and the address of
+`kernels.sharing.lead`.
 """
 
 import importlib
 import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -30,7 +36,6 @@ from portakern_numba.simd.compiler import (
     link_and_optimise,
     lower_function,
 )
-from portakern_numba.simd.conversions import ITEMSIZE
 from portakern_numba.simd.fields import (
     RANK,
     TENSOR,
@@ -75,6 +80,7 @@ def build_module(name: str, acc_dtype: str, stored: str, target: Target) -> Any:
         fill_block = _emit_fill_block(entry, job, scratch, run_task)
         _emit_unpack(entry, fill_block)
         _emit_run_alone(entry, fill_block, run_task)
+        _emit_run_shared(entry, fill_block)
         return link_and_optimise(entry, [lowered.library], target)
 
 
@@ -129,7 +135,7 @@ def _emit_fill_block(
     for index, (kind, word) in enumerate(_scratch_arrays(scratch)):
         builder.store(size, _word(builder, offsets, word))
         length = _integer(builder, _item(builder, lengths, index))
-        size = builder.add(size, builder.mul(length, WORD(ITEMSIZE[kind.stored])))
+        size = builder.add(size, builder.mul(length, WORD(jobs.ITEMSIZE[kind.stored])))
         size = _round_up(builder, size, jobs.SCRATCH_ALIGNMENT)
     builder.store(size, _word(builder, block, jobs.SCRATCH_BYTES))
     builder.store(
@@ -226,23 +232,44 @@ def _emit_unpack(module: Any, fill_block: Any) -> None:
     builder.ret(call_llvm(builder, "PyLong_FromLongLong", WORD, size))
 
 
-def _emit_run_alone(module: Any, fill_block: Any, run_task: Any) -> None:
-    builder, (links, _, _) = _begin(module, "run_alone", ADDRESS, _OBJECTS, WORD)
+@contextmanager
+def _launching(builder: Any, fill_block: Any) -> Iterator[tuple[Any, Any]]:
+    """Emit a built-in around code that is given a filled block and scratch memory."""
     block = builder.alloca(WORD, jobs.BLOCK_WORDS)
+    block.align = jobs.CACHE_LINE
     cgutils.memset(builder, block, WORD(8 * jobs.BLOCK_WORDS), 0)
     size = builder.add(_filled(builder, fill_block, block), WORD(jobs.CACHE_LINE))
     memory = call_llvm(builder, "malloc", ADDRESS, size)
     with builder.if_then(cgutils.is_null(builder, memory)):
         builder.ret(call_llvm(builder, "PyErr_NoMemory", WORD))
-    aligned = _round_up(builder, builder.ptrtoint(memory, WORD), jobs.CACHE_LINE)
-    with cgutils.for_range(
-        builder, builder.load(_word(builder, block, jobs.TASKS))
-    ) as loop:
-        builder.call(run_task, [block, aligned, loop.index])
+    yield block, _round_up(builder, builder.ptrtoint(memory, WORD), jobs.CACHE_LINE)
     call_llvm(builder, "free", ir.VoidType(), memory)
-    none = _item(builder, links, 0)
+    none = _item(builder, builder.function.args[0], 0)
     call_llvm(builder, "Py_IncRef", ir.VoidType(), none)
     builder.ret(builder.ptrtoint(none, WORD))
+
+
+def _emit_run_alone(module: Any, fill_block: Any, run_task: Any) -> None:
+    builder, _ = _begin(module, "run_alone", ADDRESS, _OBJECTS, WORD)
+    with _launching(builder, fill_block) as (block, memory):
+        tasks = builder.load(_word(builder, block, jobs.TASKS))
+        with cgutils.for_range(builder, tasks) as loop:
+            builder.call(run_task, [block, memory, loop.index])
+
+
+def _emit_run_shared(module: Any, fill_block: Any) -> None:
+    builder, (links, arguments, _) = _begin(
+        module, "run_shared", ADDRESS, _OBJECTS, WORD
+    )
+    kind = ir.FunctionType(WORD, [WORDS, WORD, WORD, WORD]).as_pointer()
+    lead = builder.inttoptr(_integer(builder, _item(builder, links, 1)), kind)
+    team = [
+        _integer(builder, builder.load(_word(builder, arguments, i))) for i in (3, 4)
+    ]
+    with _launching(builder, fill_block) as (block, memory):
+        thread = call_llvm(builder, "PyEval_SaveThread", ADDRESS)
+        builder.call(lead, [block, memory, *team])
+        call_llvm(builder, "PyEval_RestoreThread", ir.VoidType(), thread)
 
 
 def _round_up(builder: Any, value: Any, step: int) -> Any:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging  # noqa: F401 - for the order of the fork hooks below
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from portakern._contract import DeclinedError
+from portakern._contract.backend import DeclinedError
 from portakern_numba.runtime.builtin import builtin
 from portakern_numba.runtime.cache import cached
 from portakern_numba.target import TARGET
@@ -21,6 +22,8 @@ _PYTHON_API = (
     "PyDict_GetItem",
     "PyErr_NoMemory",
     "PyErr_Occurred",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
     "PyFloat_AsDouble",
     "PyGILState_Ensure",
     "PyGILState_Release",
@@ -48,6 +51,7 @@ class Kernel(NamedTuple):
 
     unpack: Callable[..., int]
     run_alone: Callable[..., None]
+    run_shared: Callable[..., None]
 
 
 class Sharing(NamedTuple):
@@ -66,9 +70,9 @@ def require_numba() -> None:
 def load_kernel(name: str, acc_dtype: str, stored: str | None = None) -> Kernel:
     """Return ``kernels.<name>``, which sums in `acc_dtype` and reads `stored`."""
     load_sharing()  # Now, so that nothing is left to fail between two launches.
-    unpack, run_alone = _load(Kernel._fields, name, acc_dtype, stored or acc_dtype)
-    links = (None,)
-    return Kernel(builtin(name, unpack, links), builtin(name, run_alone, links))
+    links = None, *_load(("lead",), "sharing")
+    addresses = _load(Kernel._fields, name, acc_dtype, stored or acc_dtype)
+    return Kernel(*(builtin(name, address, links) for address in addresses))
 
 
 @cache
@@ -139,6 +143,8 @@ def _renew_lock() -> None:
 
 if hasattr(os, "register_at_fork"):
     # Forking in mid-compilation would leave the child with the compiler's locks held.
+    # Hooks run last to first, and this one must wait before logging's takes its lock,
+    # which Numba needs in order to finish.
     os.register_at_fork(
         before=lambda: _lock.acquire(),
         after_in_parent=lambda: _lock.release(),

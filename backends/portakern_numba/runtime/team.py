@@ -72,15 +72,19 @@ def launch(
     if work < 2 * _WORK_TO_SHARE:
         kernel.run_alone(job, scratch, tasks)
         return
-    block = _Block()
-    size = kernel.unpack(job, scratch, tasks, ctypes.addressof(block))
     helpers = min(get_num_threads(), tasks, int(work / _WORK_TO_SHARE)) - 1
-    if helpers > _team.board[IDLE]:
-        _wake(_worth_waking(helpers, work), size)
-    if work > (helpers + 1) * _WORK_UNINTERRUPTED and not sys.is_finalizing():
-        _lead_interruptibly(block, size, helpers)
+    board = _team.board
+    if work < 2 * _WORK_TO_WAKE and helpers <= board[IDLE]:
+        kernel.run_shared(job, scratch, tasks, ctypes.addressof(board), helpers)
     else:
-        _lead(block, size, helpers)
+        block = _Block()
+        size = kernel.unpack(job, scratch, tasks, ctypes.addressof(block))
+        if helpers > board[IDLE]:
+            _wake(_worth_waking(helpers, work), size)
+        if work > (helpers + 1) * _WORK_UNINTERRUPTED and not sys.is_finalizing():
+            _lead_interruptibly(block, size, helpers)
+        else:
+            _lead(block, size, helpers)
     _team.last_finish = perf_counter()
 
 

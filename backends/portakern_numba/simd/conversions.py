@@ -25,15 +25,6 @@ STORED = {
     "int32": INT32,
     "int64": WORD,
 }
-ITEMSIZE = {
-    "bool": 1,
-    "float16": 2,
-    "bfloat16": 2,
-    "float32": 4,
-    "int32": 4,
-    "float64": 8,
-    "int64": 8,
-}
 
 # float16 has 13 fewer bits of fraction than float32, and a bias that is less by 112.
 _FRACTION_GAP, _BIAS_GAP = 13, 112

@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from portakern_numba.jobs import ITEMSIZE
 from portakern_numba.simd.compiler import (
     ADDRESS,
     INT32,
@@ -21,7 +22,7 @@ from portakern_numba.simd.compiler import (
     call_llvm,
     primitive,
 )
-from portakern_numba.simd.conversions import ITEMSIZE, STORED, narrow, widen
+from portakern_numba.simd.conversions import STORED, narrow, widen
 from portakern_numba.simd.vector import (
     LanesType,
     as_scalar,

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from portakern_numba.jobs import CACHE_LINE
+from portakern_numba.jobs import CACHE_LINE, ITEMSIZE
 from portakern_numba.simd.compiler import WORD, Value, primitive
-from portakern_numba.simd.conversions import ITEMSIZE
 from portakern_numba.simd.matrices import Operand, Rows, counting
 from portakern_numba.simd.pointer import advance, emit_element, emit_load, emit_store
 from portakern_numba.simd.prefetching import Prefetcher

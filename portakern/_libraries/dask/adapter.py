@@ -3,7 +3,6 @@
 # mypy: allow-untyped-calls
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import array_api_compat.dask.array
@@ -12,11 +11,20 @@ import numpy as np
 from dask.array.core import handle_out
 from numpy.typing import NDArray
 
-from portakern._contract import Array, Call, Results
-from portakern._dispatch import OPERATIONS, BackendError
-from portakern._libraries import dask as _dask
+from portakern._contract.calls import Call, Results
+from portakern._contract.dtypes import Array
+from portakern._dispatch import BackendError, Route
 from portakern._libraries.base import Library
+from portakern._libraries.dask import attention, backward, indexer, merge, rope
 from portakern._libraries.numpy import numpy_dtype
+
+_GRAPHS: dict[str, Any] = {
+    "rope": rope.build,
+    "attention": attention.build,
+    "sparse_attention": attention.build,
+    "attention_backward": backward.build,
+    "lightning_indexer": indexer.build,
+}
 
 
 class DaskLibrary(Library):
@@ -29,7 +37,7 @@ class DaskLibrary(Library):
         super().__init__(array_api_compat.dask.array)
         self.name = "dask"
 
-    def accept(self, name: str, array: Array) -> Array:
+    def check(self, name: str, array: Array) -> str:
         if any(math.isnan(size) for size in array.shape):
             raise ValueError(
                 f"{name} must have known chunk sizes, got shape {array.shape}; "
@@ -41,24 +49,19 @@ class DaskLibrary(Library):
                 f"{name} must have plain NumPy chunks, "
                 f"got {kind.__module__}.{kind.__name__}; convert them with map_blocks"
             )
-        if array.dtype.isnative:
-            return array
-        return array.astype(array.dtype.newbyteorder("="))
-
-    def device(self, array: Array) -> str:
         return "cpu"
+
+    def is_plain(self, array: Array) -> bool:
+        return bool(array.dtype.isnative)
+
+    def plain(self, array: Array) -> Array:
+        return array.astype(array.dtype.newbyteorder("="))
 
     def dtype(self, name: str, like: Array) -> Any:
         return numpy_dtype(name)
 
-    def swap_axes(self, array: Array, first: int, second: int) -> Array:
-        return array.swapaxes(first, second)
-
     def from_host(self, array: NDArray[Any], like: Array) -> Array:
         return da.from_array(array, chunks=-1)
-
-    def host_view(self, array: Array) -> None:
-        return None
 
     def to_host(self, array: Array) -> NDArray[Any]:
         return np.asarray(array.compute())
@@ -68,20 +71,17 @@ class DaskLibrary(Library):
         # Item assignment would also compute the values that it replaces.
         handle_out(out, result.astype(out.dtype).rechunk(out.chunks))
 
-    def run(self, call: Call, backend: str | None) -> Results:
-        operation = OPERATIONS[type(call)]
-        if backend == "cupy":
+    def run(self, route: Route, call: Call) -> Results:
+        if route.requested == "cupy":
             raise BackendError(
-                f"the cupy back end cannot run {operation}: it does not take Dask "
+                f"the cupy back end cannot run {call.name}: it does not take Dask "
                 "arrays, whose chunks are in host memory; leave out backend="
             )
-        results: Results = getattr(_dask, operation)(call, backend)
+        results: Results = _GRAPHS[call.name](call, route.requested)
         return results
 
-    def merge(
-        self, outs: Sequence[Array], lses: Sequence[Array], sinks: Array | None
-    ) -> tuple[Array, Array]:
-        return _dask.merge_attention(outs, lses, sinks)
+    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
+        return merge.build(outs, lses, sinks)
 
 
 LIBRARY = DaskLibrary()

@@ -1,62 +1,35 @@
-"""Attention: one task for each pair of chunks in play, merged over the keys."""
+"""Dense or sparse attention: a task for each pair of chunks, merged over the keys."""
 
-from typing import Any
+import math
 
-from portakern._contract import AttentionCall, BackwardCall, Results
-from portakern._libraries.dask.graph import Chunks, Graph
-from portakern._libraries.dask.grid import Grid, plan_grid
-from portakern._libraries.dask.kernel import run_kernel
-from portakern._libraries.dask.key_range import ChunkedRange, within
-from portakern._libraries.dask.merge import merge_over_keys
-from portakern._libraries.dask.pairs import Pairs
+import numpy as np
 
-
-def attention(call: AttentionCall, backend: str | None) -> Results:
-    graph = Graph("attention", call, backend)
-    grid = plan_grid([call.q], [call.k, call.v], mask=call.scoring.mask)
-    partial = call._replace(sinks=None, return_lse=True)
-    return merge_over_keys(
-        graph, call, grid, score_pairs(graph, grid, partial, backend)
-    )
+from portakern._contract.calls import AttentionCall, Origin, Results
+from portakern._contract.fields import replace
+from portakern._libraries.batching import run_on_host
+from portakern._libraries.dask.graph import Graph
+from portakern._libraries.dask.grid import plan_grid
+from portakern._libraries.dask.merge import merge_parts, out_and_lse
+from portakern._libraries.dask.ordering import by_queries, head_by_head
+from portakern._libraries.dask.pairs import run_pairs
 
 
-def score_pairs(
-    graph: Graph,
-    grid: Grid,
-    call: AttentionCall | BackwardCall,
-    backend: str | None,
-    **per_query: Chunks,
-) -> Pairs:
-    """Run a call, unrounded, on each pair of chunks in play.
-
-    `per_query` holds the record's other fields that are cut like q.
-    """
-    per_query["q"] = graph.cut("q", call.q, grid.q_axes)
-    k, v = graph.cut("k", call.k, grid.k_axes), graph.cut("v", call.v, grid.k_axes)
-    mask = graph.cut("mask", call.scoring.mask, (*grid.q_axes, grid.keys))
-    ranges = ChunkedRange(graph, grid, call.scoring.keys)
-
-    pairs = {}
-    for block in grid.blocks():
-        fields: dict[str, Any] = {
-            name: chunks[block.q_index] for name, chunks in per_query.items()
-        }
-        for keys, key_range in ranges.pairs(block):
-            scoring = call.scoring._replace(
-                mask=mask[*block.q_index, keys], keys=key_range
-            )
-            index = block.k_index(keys)
-            pair = call._replace(
-                k=k[index], v=v[index], scoring=scoring, unrounded=True, **fields
-            )
-            pairs[block, keys] = graph.task(
-                "kernel", _run_pair, pair, grid.keys[keys], backend
-            )
-    return pairs
+def build(call: AttentionCall, backend: str | None) -> Results:
+    graph, grid = Graph(call.name, call, backend), plan_grid(call)
+    partial = call._replace(sinks=None, return_lse=True, unrounded=True)
+    pairs = run_pairs(graph, grid, partial, _attend, call.kv.kv_len, backend)
+    out, _ = call.results
+    parts = by_queries(graph, pairs, call, math.prod(out.shape))
+    results = merge_parts(graph, parts, grid.q_axes, out, call.sinks)
+    results = head_by_head(graph, grid, pairs, results)
+    return out_and_lse(graph, results, grid.q_axes, out)
 
 
-def _run_pair(
-    call: AttentionCall | BackwardCall, first_key: int, backend: str | None
-) -> Results:
-    keys = within(call.scoring.keys, call.q, call.k, first_key)
-    return run_kernel(call._replace(scoring=call.scoring._replace(keys=keys)), backend)
+def _attend(call: AttentionCall, kv_len: int, backend: str | None) -> Results:
+    if call.indices is not None:
+        indices, first = call.indices.astype(np.int64), call.scoring.origin.first_key
+        # An index past every key is past this chunk too, and so still gives NaN.
+        here = (indices < first + call.kv.kv_len) | (indices >= kv_len)
+        local = np.where(here & (indices >= first), indices - first, -1)
+        call = replace(call, indices=local, **Origin()._asdict())
+    return run_on_host(call, backend)

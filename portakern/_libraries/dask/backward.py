@@ -9,38 +9,29 @@ from operator import itemgetter
 import numpy as np
 from dask.task_spec import TaskRef
 
-from portakern._contract import Array, BackwardCall, Results, dtype_name
-from portakern._libraries.dask.attention import score_pairs
+from portakern._contract.calls import BackwardCall, Results
+from portakern._contract.dtypes import Array, dtype_name
+from portakern._libraries.batching import run_on_host
 from portakern._libraries.dask.graph import Graph, Output
 from portakern._libraries.dask.grid import Cuts, Index, indices_of, plan_grid, shape_of
-from portakern._libraries.dask.pairs import by_keys, by_queries, head_by_head
+from portakern._libraries.dask.ordering import by_keys, by_queries, head_by_head
+from portakern._libraries.dask.pairs import run_pairs
 from portakern._libraries.numpy import numpy_dtype
 
 
-def attention_backward(call: BackwardCall, backend: str | None) -> Results:
-    graph = Graph("attention_backward", call, backend)
-    q_side, k_side = [call.q, call.result, call.dout], [call.k, call.v]
-    grid = plan_grid(q_side, k_side, mask=call.scoring.mask)
-    pairs = score_pairs(
-        graph,
-        grid,
-        call,
-        backend,
-        result=graph.cut("out", call.result, grid.q_axes),
-        dout=graph.cut("dout", call.dout, grid.q_axes),
-        lse=graph.cut("lse", call.lse, grid.q_axes),
-        dlse=graph.cut("dlse", call.dlse, grid.q_axes),
-    )
+def build(call: BackwardCall, backend: str | None) -> Results:
+    graph, grid = Graph(call.name, call, backend), plan_grid(call)
+    pairs = run_pairs(graph, grid, call._replace(unrounded=True), run_on_host, backend)
     # Picking a term in a task of its own frees it from the other two.
     dq, dk, dv = (
         {pair: graph.task("term", itemgetter(i), task) for pair, task in pairs.items()}
         for i in range(3)
     )
-    dq_terms = by_queries(graph, dq, q_side, k_side, call.q.size)
+    dq_terms = by_queries(graph, dq, call, call.q.size)
     gradients = (
         _gradient(graph, "dq", call.q, dq_terms, grid.q_axes),
-        _gradient(graph, "dk", call.k, by_keys(dk), grid.k_axes),
-        _gradient(graph, "dv", call.v, by_keys(dv), grid.k_axes),
+        _gradient(graph, "dk", call.kv.k, by_keys(dk), grid.k_axes),
+        _gradient(graph, "dv", call.kv.v, by_keys(dv), grid.k_axes),
     )
     return graph.arrays(
         *(

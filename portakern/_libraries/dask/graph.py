@@ -14,11 +14,11 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from portakern._contract import Array
-from portakern._libraries import NUMPY
-from portakern._libraries.dask.grid import Cuts, Index, lengths
+from portakern._contract.dtypes import Array
+from portakern._contract.fields import FIELDS, AnyCall, arrays_of, replace
+from portakern._libraries.dask.grid import Cuts, Index, along, lengths
+from portakern._libraries.numpy import LIBRARY as NUMPY
 from portakern._libraries.numpy import numpy_dtype
-from portakern._records import arrays_in, map_arrays
 from portakern._threads import thread_limit
 
 # Partial results wait in memory until this many neighbours can be combined.
@@ -47,22 +47,12 @@ class Chunk:
         return values
 
 
-class Chunks:
-    """An optional argument, cut to a grid. Axes of size 1 broadcast."""
-
-    def __init__(self, argument: str, array: Array | None) -> None:
-        self._argument, self._array = argument, array
-
-    def __getitem__(self, index: Index) -> Chunk | None:
-        array = self._array
-        if array is None:
-            return None
-        index += (0,) * (array.ndim - len(index))
-        index = tuple(
-            min(i, n - 1) for i, n in zip(index, array.numblocks, strict=True)
-        )
-        shape = tuple(sizes[i] for i, sizes in zip(index, array.chunks, strict=True))
-        return Chunk((array.name, *index), self._argument, shape, array.dtype)
+def _chunk(argument: str, array: Array, index: Index) -> Chunk:
+    """Find a chunk by its leading numbers. Axes of size 1 broadcast."""
+    index += (0,) * (array.ndim - len(index))
+    index = tuple(min(i, n - 1) for i, n in zip(index, array.numblocks, strict=True))
+    shape = tuple(sizes[i] for i, sizes in zip(index, array.chunks, strict=True))
+    return Chunk((array.name, *index), argument, shape, array.dtype)
 
 
 class Output(NamedTuple):
@@ -81,14 +71,12 @@ class Graph:
 
     def __init__(self, operation: str, *identity: object) -> None:
         self._operation = operation
-        self._token = tokenize(operation, *map_arrays(_with_strides, identity))
+        self._token = tokenize(operation, _map(_with_strides, np.ndarray, identity))
         self._tasks: dict[Any, Task] = {}
         self._inputs: list[Array] = []
 
-    def cut(self, argument: str, array: Array | None, axes: Sequence[Cuts]) -> Chunks:
+    def cut(self, argument: str, array: Array, axes: Sequence[Cuts]) -> partial[Chunk]:
         """Cut an argument's leading axes, and leave the others whole."""
-        if array is None:
-            return Chunks(argument, None)
         chunks: list[tuple[int, ...]] = [(size,) for size in array.shape]
         for axis, cuts in enumerate(axes):
             if array.shape[axis] == cuts[-1]:
@@ -100,12 +88,26 @@ class Graph:
         else:
             array = array.rechunk(tuple(chunks), method="tasks")
         self._inputs.append(array)
-        return Chunks(argument, array)
+        return partial(_chunk, argument, array)
+
+    def cut_call(
+        self, call: AnyCall, cuts: Mapping[str, Any]
+    ) -> Callable[[Mapping[str, Any]], AnyCall]:
+        """Cut each array by its axes. Return a function from chunk numbers to calls."""
+        axes = {name: field.axes for name, field in FIELDS[type(call)].items()}
+        chunks = {
+            name: self.cut(name, array, along(axes[name], cuts))
+            for name, array in arrays_of(call).items()
+        }
+        return lambda numbers: replace(
+            call, **{n: x(along(axes[n], numbers)) for n, x in chunks.items()}
+        )
 
     def task(self, step: str, function: Callable[..., Any], *arguments: Any) -> TaskRef:
         """Add a task. Its arguments are nests of tuples, `Chunk` and other tasks."""
         key = (self._name(step), len(self._tasks))
-        inputs = [TaskRef(source.key) for source in arrays_in(arguments)]
+        inputs: list[TaskRef] = []
+        _map(lambda x: inputs.append(TaskRef(x.key)), Chunk | TaskRef, arguments)
         self._tasks[key] = Task(key, partial(_run, function, arguments), *inputs)
         return TaskRef(key)
 
@@ -146,7 +148,14 @@ class Graph:
 
 def _with_strides(array: Array) -> object:
     """Dask hashes memory in its own order, and so confuses a mask with ``mask.T``."""
-    return (array, array.strides) if isinstance(array, np.ndarray) else array
+    return array, array.strides
+
+
+def _map(function: Callable[[Any], Any], kind: Any, nest: Any) -> Any:
+    """Rebuild a nest of tuples and records, with a function of items of one kind."""
+    if isinstance(nest, tuple):
+        return tuple.__new__(type(nest), [_map(function, kind, x) for x in nest])
+    return function(nest) if isinstance(nest, kind) else nest
 
 
 def _run(function: Callable[..., Any], arguments: tuple[Any, ...], *inputs: Any) -> Any:
@@ -158,4 +167,4 @@ def _run(function: Callable[..., Any], arguments: tuple[Any, ...], *inputs: Any)
 
     # Dask gives each task one core. Infinities and NaN are ordinary values here.
     with thread_limit(1), np.errstate(all="ignore"):
-        return function(*map_arrays(resolve, arguments))
+        return function(*_map(resolve, Chunk | TaskRef, arguments))

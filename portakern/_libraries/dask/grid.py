@@ -1,13 +1,16 @@
 """Choose where a call's axes are cut, given the chunks of its arrays."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise, product
-from typing import NamedTuple, TypeAlias
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain, pairwise, product, starmap, takewhile
+from typing import Any, NamedTuple, TypeAlias
 
 import dask.array as da
 
-from portakern._contract import Array
+from portakern._contract.calls import KeyedCall
+from portakern._contract.dtypes import Array
+from portakern._contract.fields import FIELDS, arrays_of
 
 Cuts: TypeAlias = tuple[int, ...]
 """The edges of an axis's chunks, from 0 to its size. An empty axis has ``(0, 0)``."""
@@ -16,19 +19,25 @@ Index: TypeAlias = tuple[int, ...]
 """The numbers of a chunk along some axes."""
 
 
-def common_cuts(axis: int, lead: Array, *others: Array | None) -> Cuts:
+def common_cuts(size: int, chunkings: Iterable[Sequence[int]]) -> Cuts:
     """Cut an axis wherever any array does, so that no task outgrows a chunk."""
-    size = lead.shape[axis]
     edges = {0, size}
-    for array in (lead, *others):
-        if isinstance(array, da.Array) and array.shape[axis] == size:
-            edges.update(map(int, accumulate(array.chunks[axis])))
+    for chunks in chunkings:
+        if sum(chunks) == size:  # Else the array broadcasts.
+            edges.update(map(int, accumulate(chunks)))
     return tuple(sorted(edges)) if size else (0, 0)
 
 
-def leading_cuts(count: int, lead: Array, *others: Array | None) -> tuple[Cuts, ...]:
-    """Find the common cuts of the first `count` axes."""
-    return tuple(common_cuts(axis, lead, *others) for axis in range(count))
+def leading_cuts(*arrays: Array) -> tuple[Cuts, ...]:
+    """Find the common cuts of all axes but the last."""
+    sizes = enumerate(arrays[0].shape[:-1])
+    return tuple(common_cuts(n, (x.chunks[i] for x in arrays)) for i, n in sizes)
+
+
+def along(axes: Sequence[str], places: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Pick the cuts, or chunk numbers, of a field's axes up to the first uncut one."""
+    named = takewhile(places.__contains__, axes)
+    return tuple(chain(*(places[x] if x == "batch" else [places[x]] for x in named)))
 
 
 def lengths(cuts: Cuts) -> tuple[int, ...]:
@@ -102,26 +111,25 @@ class Grid(NamedTuple):
             yield Block(tuple(batch), heads, kv_heads, queries)
 
 
-def plan_grid(
-    q_side: Sequence[Array],
-    k_side: Sequence[Array],
-    *,
-    mask: Array | None = None,
-    indices: Array | None = None,
-    whole_groups: bool = False,
-) -> Grid:
-    """Fit a grid to the arrays shaped like q, those shaped like k, and the rest."""
-    q_heads, kv_heads = _head_cuts(
-        common_cuts(-3, *q_side, mask), common_cuts(-3, *k_side, indices), whole_groups
-    )
-    # The keys are the last axis of a mask.
-    turned_mask = None if mask is None else mask.swapaxes(-1, -2)
+def plan_grid(call: KeyedCall, whole_groups: bool = False) -> Grid:
+    """Fit a grid to a call's large arrays: those with as many axes as q."""
+    *batch, q_heads, q_len, _ = call.q.shape
+    chunkings = defaultdict(list)
+    for name, array in arrays_of(call).items():
+        if isinstance(array, da.Array) and array.ndim == call.q.ndim:
+            axes = *range(len(batch)), *FIELDS[type(call)][name].axes[1:]
+            for axis, chunks in zip(axes, array.chunks, strict=True):
+                chunkings[axis].append(chunks)
+
+    def cuts(axis: int | str, size: int) -> Cuts:
+        return common_cuts(size, chunkings[axis])
+
+    heads = cuts("q_heads", q_heads), cuts("kv_heads", call.kv.kv_heads)
     return Grid(
-        leading_cuts(q_side[0].ndim - 3, *q_side, *k_side, mask, indices),
-        q_heads,
-        kv_heads,
-        common_cuts(-2, *q_side, mask, indices),
-        common_cuts(-2, *k_side, turned_mask),
+        tuple(starmap(cuts, enumerate(batch))),
+        *_head_cuts(*heads, whole_groups),
+        cuts("queries", q_len),
+        cuts("keys", call.kv.kv_len),
     )
 
 

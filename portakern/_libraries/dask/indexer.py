@@ -5,40 +5,20 @@ from functools import partial
 
 import numpy as np
 
-from portakern._contract import IndexerCall, Results, dtype_name, sum_dtype
+from portakern._contract.calls import IndexerCall, Results
+from portakern._libraries.batching import run_on_host
 from portakern._libraries.dask.graph import Graph, Output
 from portakern._libraries.dask.grid import plan_grid, shape_of
-from portakern._libraries.dask.kernel import run_kernel
-from portakern._libraries.dask.key_range import ChunkedRange, within
-from portakern._libraries.dask.pairs import by_queries, head_by_head
+from portakern._libraries.dask.ordering import by_queries, head_by_head
+from portakern._libraries.dask.pairs import run_pairs
 
 
-def lightning_indexer(call: IndexerCall, backend: str | None) -> Results:
-    graph = Graph("lightning_indexer", call, backend)
+def build(call: IndexerCall, backend: str | None) -> Results:
     # A score is a sum over a group of query heads, taken before any selection.
-    grid = plan_grid([call.q], [call.k], whole_groups=True)
-    q = graph.cut("q", call.q, grid.q_axes)
-    k = graph.cut("k", call.k, grid.k_axes)
-    weights = graph.cut("weights", call.weights, grid.q_axes)
-    ranges = ChunkedRange(graph, grid, call.keys)
-
-    pairs = {}
-    for block in grid.blocks():
-        for keys, key_range in ranges.pairs(block):
-            pair = call._replace(
-                q=q[block.q_index],
-                k=k[block.k_index(keys)],
-                weights=weights[block.q_index],
-                keys=key_range,
-                return_scores=True,
-            )
-            pairs[block, keys] = graph.task(
-                "kernel", _select, pair, grid.keys[keys], backend
-            )
-    slots = math.prod(cuts[-1] for cuts in grid.selection_axes) * call.top_k
-    parts = by_queries(graph, pairs, [call.q], [call.k], 2 * slots)  # index and score
-
-    dtype = sum_dtype(dtype_name(call.q))
+    graph, grid = Graph(call.name, call, backend), plan_grid(call, whole_groups=True)
+    pairs = run_pairs(graph, grid, call._replace(return_scores=True), _select, backend)
+    whole, dtype, _ = call.results[1]
+    parts = by_queries(graph, pairs, call, 2 * math.prod(whole))  # index and score
     results = {}
     for block in grid.blocks():
         best = None
@@ -55,12 +35,9 @@ def lightning_indexer(call: IndexerCall, backend: str | None) -> Results:
     )
 
 
-def _select(call: IndexerCall, first_key: int, backend: str | None) -> Results:
-    call = call._replace(
-        keys=within(call.keys, call.q, call.k, first_key),
-        top_k=min(call.top_k, call.k.shape[-2]),
-    )
-    indices, scores = run_kernel(call, backend)
+def _select(call: IndexerCall, backend: str | None) -> Results:
+    first_key, top_k = call.scoring.origin.first_key, min(call.top_k, call.kv.kv_len)
+    indices, scores = run_on_host(call._replace(top_k=top_k), backend)
     return np.where(indices < 0, indices, indices + first_key), scores
 
 

@@ -1,112 +1,62 @@
-"""Gather the results of pairs of chunks, in an order that spares memory.
+"""Run a call on each pair of a chunk of queries and a chunk of keys that it sees."""
 
-Dask runs tasks in the order in which results need them. Making some results wait
-for each other therefore brings their tasks together, so that their inputs can be
-dropped. No kernel waits for another, and so none of the parallelism is lost.
-"""
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+import numpy as np
 
-from dask.task_spec import TaskRef
-
-from portakern._contract import Array
-from portakern._libraries.dask.graph import FAN_IN, Graph
-from portakern._libraries.dask.grid import Block, Grid, Index
-
-Key = TypeVar("Key")
-
-Pairs: TypeAlias = Mapping[tuple[Block, int], TaskRef]
-"""A task for each chunk of queries, and each chunk of keys in play, in their order."""
+from portakern._contract.calls import KeyedCall, Results
+from portakern._contract.fields import arrays_of, replace
+from portakern._contract.key_range import Band, band_of, bounds_of
+from portakern._libraries.dask.graph import Graph
+from portakern._libraries.dask.grid import Block, Grid, run_of
+from portakern._libraries.dask.ordering import Pairs
+from portakern._portable.blocks import take
 
 
-def by_keys(pairs: Pairs) -> Mapping[Index, list[TaskRef]]:
-    return _grouped(pairs, _k_index)
+def run_pairs(
+    graph: Graph, grid: Grid, call: Any, kernel: Callable[..., Results], *others: Any
+) -> Pairs:
+    """Add ``kernel(part, *others)`` for each pair. A part knows its origin."""
+    is_sparse = "indices" in arrays_of(call)
+    if call.scoring.keys.q_offset is None and not is_sparse:
+        call = replace(call, q_offset=call.kv.kv_len - call.q.shape[-2])
+    part_at, known = graph.cut_call(call, grid._asdict()), _known_range(call)
+    pairs = {}
+    for block in grid.blocks():
+        every = range(len(grid.keys) - 1)
+        for keys in every if is_sparse else _in_play(grid, block, *known):
+            part = replace(
+                part_at(block._asdict() | {"keys": keys}),
+                first_head=grid.q_heads[block.q_heads],
+                first_query=grid.queries[block.queries],
+                first_key=grid.keys[keys],
+            )
+            pairs[block, keys] = graph.task("kernel", kernel, part, *others)
+    return pairs
 
 
-def by_queries(
-    graph: Graph,
-    pairs: Pairs,
-    q_side: Sequence[Array],
-    k_side: Sequence[Array],
-    partial_size: int,
-) -> Mapping[Index, list[TaskRef]]:
-    """Group the pairs' results, so that the larger side streams through memory.
-
-    Where all queries meet all keys, one side must stay while the other passes.
-    Dask finishes one chunk of queries at a time, which makes the keys stay.
-    `partial_size` counts the numbers in one partial result for all the queries.
-    """
-    waiting = FAN_IN * partial_size * max(4, q_side[0].itemsize)
-    if waiting + sum(x.nbytes for x in q_side) < sum(x.nbytes for x in k_side):
-        pairs = _together(graph, pairs, _k_index)
-    return _grouped(pairs, lambda pair: pair[0].q_index)
+def _known_range(call: KeyedCall) -> tuple[Band, Any, Any]:
+    """Leave out bounds in Dask arrays: reading them would compute them."""
+    lazy = [n for n, x in arrays_of(call).items() if not isinstance(x, np.ndarray)]
+    dropped = {"q_offsets", "starts", "stops"}.intersection(lazy)
+    return band_of(call), *bounds_of(replace(call, **dict.fromkeys(dropped)))
 
 
-def head_by_head(
-    graph: Graph, grid: Grid, pairs: Pairs, results: Mapping[Index, TaskRef]
-) -> Mapping[Index, TaskRef]:
-    """Keep no more keys in memory than one chunk of the batch and heads has.
-
-    Left alone, Dask starts with the cheapest results, wherever they are.
-    """
-    key_chunks = len(grid.keys) - 1
-    if key_chunks == 1 or len(grid.queries) - 1 == 1:
-        return results
-    heads = len({index[:-1] for index in results})
-    band = max(Counter(block for block, _ in pairs).values(), default=0)
-    if heads * band < key_chunks:  # A narrow window: all heads' bands are less still.
-        return _in_turn(graph, results)
-    return _together(graph, results, lambda index: index[:-1]) if heads > 1 else results
-
-
-def _k_index(pair: tuple[Block, int]) -> Index:
-    block, keys = pair
-    return block.k_index(keys)
-
-
-def _grouped(
-    tasks: Mapping[Key, TaskRef], group_of: Callable[[Key], Index]
-) -> Mapping[Index, list[TaskRef]]:
-    groups = defaultdict(list)
-    for key, task in tasks.items():
-        groups[group_of(key)].append(task)
-    return dict(groups)
-
-
-def _together(
-    graph: Graph, tasks: Mapping[Key, TaskRef], group_of: Callable[[Key], Index]
-) -> Mapping[Key, TaskRef]:
-    """Hold back each result until its whole group has run."""
-    signals = {}
-    for group, members in _grouped(tasks, group_of).items():
-        if len(members) > 1:
-            # With a step between, only None passes from one worker to another.
-            done = [graph.task("done", _ignore, task) for task in members]
-            signals[group] = graph.task("wait", _ignore, *done)
-    held = dict(tasks)
-    for key, task in tasks.items():
-        if group_of(key) in signals:
-            held[key] = graph.task("release", _release, task, signals[group_of(key)])
-    return held
-
-
-def _in_turn(graph: Graph, results: Mapping[Index, TaskRef]) -> Mapping[Index, TaskRef]:
-    """Hold back each result until those before it in the sequence have run."""
-    signals: dict[Index, TaskRef] = {}
-    held = {}
-    for index, task in results.items():
-        earlier = signals.get(index[:-1])
-        held[index] = graph.task("release", _release, task, earlier)
-        done = graph.task("done", _ignore, task)
-        signals[index[:-1]] = graph.task("wait", _ignore, done, earlier)
-    return held
-
-
-def _ignore(*_: object) -> None:
-    return None
-
-
-def _release(result: Any, _: None) -> Any:
-    return result
+def _in_play(
+    grid: Grid, block: Block, band: Band, starts: Any, stops: Any
+) -> Sequence[int]:
+    queries = run_of(grid.queries, block.queries)
+    runs = (*map(run_of, grid.batch, block.batch), queries)
+    query = np.arange(queries.start, queries.stop)
+    start = np.maximum(query + band.band_start, band.start)
+    stop = np.minimum(query + band.band_stop, band.stop)
+    start = start if starts is None else np.maximum(start, take(starts, *runs))
+    stop = stop if stops is None else np.minimum(stop, take(stops, *runs))
+    start, stop = np.broadcast_arrays(start, stop)
+    seeing = start < stop
+    # Each query's range opens at one chunk and closes after another.
+    opens = np.searchsorted(grid.keys, start[seeing], side="right") - 1
+    closes = np.searchsorted(grid.keys, stop[seeing], side="left")
+    opened, closed = (np.bincount(x, minlength=len(grid.keys)) for x in (opens, closes))
+    return [int(number) for number in np.flatnonzero(np.cumsum(opened - closed))]

@@ -1,258 +1,123 @@
-"""The adapter for PyTorch tensors."""
+"""The adapter for PyTorch. Autograd and compilers see each call as one operator."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import array_api_compat.torch
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import _C
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
-from torch.utils.dlpack import from_dlpack
 
-from portakern._contract import Array, Call, DeclinedError, Results, dtype_name
-from portakern._dispatch import dispatch, execute
-from portakern._libraries.base import Library, device_footprint, import_cupy
-from portakern._libraries.torch.operator import run_as_operator, without_autocast
-from portakern._libraries.torch.views import (
-    PLAIN,
-    as_stored,
-    borrow,
-    borrow_option,
-    check_storage,
-    exchange,
-    from_numpy,
-    to_numpy,
-    unwrapped,
-    view_for_kernel,
+from portakern._contract.calls import Call, Results
+from portakern._contract.dtypes import Array
+from portakern._contract.fields import arrays_of, complete, destinations, replace
+from portakern._dispatch import Route
+from portakern._libraries.gradients import Pullback
+from portakern._libraries.torch.eager import (
+    EagerTorch,
+    is_tracing,
+    is_transforming,
+    without_autocast,
 )
-from portakern._records import SCALARS, arrays_in, lead_array, map_arrays
-
-_PRE_DISPATCH = _C.DispatchKey.PreDispatch
-
-
-class TorchLibrary(Library):
-    def call(
-        self,
-        function: Callable[..., Any],
-        arguments: tuple[Any, ...],
-        options: dict[str, Any],
-    ) -> Any:
-        # Checking and reshaping cost several times less on NumPy views.
-        on_kernels = options.get("backend") is None or options["backend"] == "numba"
-        if not on_kernels or _is_tracing() or _is_transforming():
-            return function(*arguments, **options)
-        try:
-            views, lent = borrow(arguments), options.copy()
-            for name, value in options.items():
-                if type(value) not in SCALARS:
-                    lent[name] = borrow_option(value, arguments, views)
-        except (TypeError, RuntimeError):
-            pass  # The general route takes these, or says what is wrong with them.
-        else:
-            results, adopt = function(*views, **lent), exchange().adopt
-            if (out := options.get("out")) is not None:
-                return _give_back(adopt, results, out, lent["out"])
-            if type(results) is tuple:
-                return tuple(map(adopt, results))
-            return adopt(results)
-        return function(*arguments, **options)
-
-    def accept(self, name: str, array: Array) -> Array:
-        if array.layout is not torch.strided or array.is_nested:
-            raise TypeError(
-                f"{name} must be a dense tensor, got a sparse or nested one"
-            )
-        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-            raise TypeError(
-                f"{name} is being traced by torch.jit.trace, which would record the "
-                "result as a constant; use torch.export or torch.compile"
-            )
-        if array.is_cpu and _has_memory(array):
-            check_storage(name, array)  # PyTorch's own operators would crash.
-        return array
-
-    def device(self, array: Array) -> Any:
-        return array.device
-
-    def quietly(self) -> AbstractContextManager[Any]:
-        return nullcontext()  # PyTorch does not warn, and cannot compile errstate.
-
-    def dtype(self, name: str, like: Array) -> Any:
-        if name == "float64" and not (like.is_cpu or like.is_cuda):
-            return None
-        return getattr(torch, name)
-
-    def swap_axes(self, array: Array, first: int, second: int) -> Array:
-        return array.transpose(first, second)
-
-    def clip(self, array: Array, low: int, high: int) -> Array:
-        return array.clamp(low, high)
-
-    def from_host(self, array: NDArray[Any], like: Array) -> Array:
-        # Autograd would not notice if the caller changed a NumPy array that it saved.
-        saved = like.requires_grad and torch.is_grad_enabled()
-        tensor = from_numpy(np.require(array, None, ["C", "A", "W"]))
-        if like.is_cuda and not _is_tracing():
-            # From memory that is not pinned, the copy would wait for the stream.
-            return tensor.pin_memory().to(like.device, non_blocking=True)
-        return tensor.to(like.device, copy=saved)
-
-    def host_view(self, array: Array) -> NDArray[Any] | None:
-        return to_numpy(array) if _has_memory(array) and array.is_cpu else None
-
-    def to_host(self, array: Array) -> NDArray[Any]:
-        return to_numpy(array.cpu())
-
-    def footprint(self, array: Array) -> NDArray[Any] | None:
-        if not _has_memory(array) or array.is_neg():
-            return None
-        if not (array.is_cpu or array.is_cuda):
-            return None
-        array = unwrapped(array)
-        size = array.element_size()
-        strides = tuple(size * step for step in array.stride())
-        return device_footprint(array.data_ptr(), tuple(array.shape), strides, size)
-
-    def check_writable(self, name: str, array: Array) -> None:
-        if array.requires_grad and array.is_leaf and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} must not be a leaf tensor that requires a gradient; "
-                "leave out out=, or call under torch.no_grad()"
-            )
-
-    def assign(self, out: Array, result: Array) -> None:
-        out.copy_(result)
-
-    def native_backend(self, array: Array) -> str:
-        if array.is_cpu:
-            return "numba"
-        if array.is_cuda:
-            return "cupy"
-        return "nki" if _is_neuron(array.device) else "portable"
-
-    def run(self, call: Call, backend: str | None) -> Results:
-        # This comes first: in forward mode, the operator would give a zero tangent.
-        if _is_transforming():
-            native = self.native_backend(lead_array(call))
-            return dispatch(call, backend, native, self._attempt_transformed)
-        if _is_tracing():
-            return run_as_operator(call, backend)
-        recording = torch.is_grad_enabled()
-        for tensor in arrays_in(call):
-            if type(tensor) not in PLAIN or (recording and tensor.requires_grad):
-                return run_as_operator(call, backend)
-        return self.compute(call, backend)
-
-    def compute(self, call: Call, backend: str | None) -> Results:
-        """Run a call unseen by autograd and by compilers."""
-        return dispatch(
-            call, backend, self.native_backend(lead_array(call)), self.attempt
-        )
-
-    def attempt(self, call: Call, backend: str) -> Results:
-        like = lead_array(call)
-        if backend == "portable":
-            with without_autocast(like):
-                return execute(call, backend)
-        self.check_reach(like, backend)
-        if backend == "numba":
-            return _lend(call, backend, view_for_kernel, exchange().adopt)
-        return _run_on_cuda(call) if backend == "cupy" else execute(call, backend)
-
-    def _attempt_transformed(self, call: Call, backend: str) -> Results:
-        if backend != "portable":
-            raise DeclinedError("torch.func and forward-mode autograd need array code")
-        return self.attempt(call, backend)
+from portakern._libraries.torch.encoding import decode, encode
+from portakern._libraries.torch.views import PLAIN
 
 
-def _is_tracing() -> bool:
-    """Say whether something is recording PyTorch's operators, and must see ours."""
-    return (
-        is_compiling()
-        or _C._len_torch_dispatch_stack() > 0
-        or _C._is_tracing()
-        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    )
+class TorchLibrary(EagerTorch):
+    def run(self, route: Route, call: Call) -> Results:
+        # Transforms come first: in forward mode, the operator would give no tangent.
+        if is_transforming() or not (is_tracing() or _is_recorded(call)):
+            return super().run(route, call)
+        if call.name == "rope" and any(out is not None for out in destinations(call)):
+            # The results may overwrite the inputs, which the backward pass may need.
+            inputs = {n: x for n, x in arrays_of(call).items() if n in ("q", "k")}
+            call = replace(call, **{name: x.clone() for name, x in inputs.items()})
+        return tuple(torch.ops.portakern.run(*encode(complete(call)), route.requested))
 
-
-def _is_transforming() -> bool:
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def _has_memory(tensor: Array) -> bool:
-    if _is_tracing() or _is_transforming() or type(tensor) not in PLAIN:
-        return False
-    return not torch._is_functional_tensor(unwrapped(tensor))
-
-
-def _is_neuron(device: torch.device) -> bool:
-    if device.type != "xla":
-        return device.type == "neuron"
-    from torch_xla.core.xla_model import xla_device_kind
-
-    return str(xla_device_kind()).startswith("NC_")  # TPUs are XLA devices too.
-
-
-def _lend(
-    call: Call,
-    backend: str,
-    view: Callable[[Array], Array],
-    wrap: Callable[[Array], Array],
-) -> Results:
-    """Run a back end on views of the tensors in its own kind of array."""
-    lent = map_arrays(view, call)
-    out, lent_out = (getattr(each, "out", None) for each in (call, lent))
-    results: Results = _give_back(wrap, execute(lent, backend), out, lent_out)
-    return results
-
-
-def _give_back(
-    wrap: Callable[[Array], Array], results: Any, out: Any, lent_out: Any
-) -> Any:
-    """Turn results into tensors. Those written through a view are the caller's own."""
-    if type(results) is tuple:
-        if type(out) is not tuple:  # The first result is the one that has a place.
-            spare = (None,) * (len(results) - 1)
-            out, lent_out = (out, *spare), (lent_out, *spare)
-        return tuple(map(partial(_give_back, wrap), results, out, lent_out))
-    if results is None:
-        return None
-    if results is not lent_out:
-        return wrap(results)
-    # Autograd refuses a saved tensor whose version has changed.
-    _C._increment_version((out,))
-    return out
-
-
-def _run_on_cuda(call: Call) -> Results:
-    """Launch on PyTorch's current stream, so that neither side has to wait."""
-    cupy, device = import_cupy(), lead_array(call).device
-
-    def view(tensor: Array) -> Array:
-        check_storage("a tensor", tensor)
-        return cupy.from_dlpack(as_stored(tensor))
-
-    stream = torch.cuda.current_stream(device)
-    with torch.cuda.device(device), cupy.cuda.Device(device.index):
-        if hasattr(stream, "__cuda_stream__"):
-            shared = cupy.cuda.Stream.from_external(stream)
-        else:
-            shared = cupy.cuda.ExternalStream(stream.cuda_stream)
-        with shared:
-            return _lend(call, "cupy", view, from_dlpack)
-
-
-SCALARS.update((torch.SymInt, torch.SymFloat))
-
-# torch.compile can read the table of dtype names, but not add to it.
-for _dtype in vars(torch).values():
-    if isinstance(_dtype, torch.dtype):
-        dtype_name(SimpleNamespace(dtype=_dtype))
 
 LIBRARY = TorchLibrary(array_api_compat.torch)
+
+
+def _is_recorded(call: Call) -> bool:
+    recording, tensors = torch.is_grad_enabled(), arrays_of(call).values()
+    return any(type(x) not in PLAIN or (recording and x.requires_grad) for x in tensors)
+
+
+# A CUDA graph may hold only PyTorch's memory, and the kernels use CuPy's.
+@torch.library.custom_op(
+    "portakern::run", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _run(
+    tensors: Sequence[torch.Tensor],
+    ints: Sequence[int],
+    floats: Sequence[float],
+    spelling: str,
+    backend: str | None,
+) -> list[torch.Tensor]:
+    call = decode(tensors, ints, floats, spelling)
+    results = EagerTorch.run(LIBRARY, Route(backend), call)
+    return [
+        _laid_out(result, expected.seq_major)
+        for result, expected in zip(results, call.results, strict=True)
+    ]
+
+
+@_run.register_fake
+def _describe(tensors: Any, ints: Any, floats: Any, spelling: str, _: Any) -> Any:
+    return [
+        _laid_out(tensors[0].new_empty(shape, dtype=getattr(torch, dtype)), seq_major)
+        for shape, dtype, seq_major in decode(tensors, ints, floats, spelling).results
+    ]
+
+
+def _laid_out(tensor: torch.Tensor, seq_major: bool) -> torch.Tensor:
+    """Give a result the strides that the compiler was promised."""
+    if seq_major:
+        tensor = tensor.transpose(1, 2).contiguous().transpose(1, 2)
+    else:
+        tensor = tensor.contiguous()
+    # Autograd forbids writing to an operator's result if it is a view.
+    return tensor.detach()
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    tensors, ints, floats, spelling, backend = inputs
+    blank = decode(range(len(tensors)), ints, floats, spelling)
+    places = arrays_of(blank)
+    ctx.names = sorted(places, key=places.__getitem__)
+    arrays = dict(zip(ctx.names, tensors, strict=True))
+    wanted = tuple(name for name, tensor in arrays.items() if tensor.requires_grad)
+    ctx.pullback = Pullback(LIBRARY, _vjp, backend, blank, wanted)
+    arrays, results = ctx.pullback.to_save(arrays, output)
+    ctx.saved_names = list(arrays)
+    ctx.no_gradients = [None if numbers else [] for numbers in (ints, floats)]
+    ctx.save_for_backward(*arrays.values(), *results)
+
+
+def _backward(ctx: Any, douts: list[torch.Tensor]) -> tuple[Any, ...]:
+    # Their storage may have been freed since.
+    saved = [LIBRARY.accept("a saved tensor", x) for x in ctx.saved_tensors]
+    douts = [LIBRARY.accept("a gradient", dout) for dout in douts]
+    arrays = dict(zip(ctx.saved_names, saved, strict=False))
+    with without_autocast(douts[0]):
+        gradients = ctx.pullback(arrays, saved[len(arrays) :], douts)
+    return [gradients.get(name) for name in ctx.names], *ctx.no_gradients, None, None
+
+
+def _vjp(function: Callable[..., Results], *inputs: Array) -> tuple[Results, Any]:
+    """Stand in for ``torch.func.vjp``, which refuses hooks such as ``save_on_cpu``."""
+    again = torch.is_grad_enabled()  # Is this backward pass to be differentiated?
+    with torch.inference_mode(False), torch.enable_grad():
+        # Views keep apart the gradients of a tensor that was passed twice.
+        variables = [x.view_as(x) for x in inputs]
+        results = function(*variables)
+
+    def pull(douts: Results) -> Results:
+        used = [i for i, result in enumerate(results) if result.requires_grad]
+        outputs, seeds = ([each[i] for i in used] for each in (results, douts))
+        return torch.autograd.grad(
+            outputs, variables, seeds, create_graph=again, materialize_grads=True
+        )
+
+    return results, pull
+
+
+_run.register_autograd(_backward, setup_context=_save)

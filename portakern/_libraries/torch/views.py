@@ -1,6 +1,6 @@
 """View CPU tensors as NumPy arrays and back, bfloat16 included, without a copy.
 
-Eager calls go through compiled code: `borrow`, `view_for_kernel` and `exchange`.
+Eager calls go through compiled code: `as_numpy_views` and `view_for_kernel`.
 `to_numpy` and `from_numpy` use PyTorch's operators, which a tracer can follow.
 """
 
@@ -15,18 +15,13 @@ from numpy.typing import NDArray
 from torch import bfloat16
 from torch._C._functorch import is_gradtrackingtensor
 
-from portakern._contract import (
-    Array,
-    DeclinedError,
-    Exchange,
-    PreparingBackend,
-    dtype_name,
-)
+from portakern._contract.backend import DeclinedError, Exchange
+from portakern._contract.dtypes import Array, dtype_name
 from portakern._dispatch import load
 from portakern._libraries.numpy import numpy_dtype
-from portakern._records import SCALARS
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def as_stored(tensor: Array) -> Array:
@@ -84,36 +79,27 @@ def view_for_kernel(tensor: Array) -> NDArray[Any]:
     return view
 
 
-def borrow(values: Iterable[Any]) -> list[Any]:
-    """View arguments' tensors in NumPy, or raise if the general route must see them."""
-    views, view_of = [], None
-    for value in values:
+def as_numpy_views(pairs: Iterable[tuple[Any, Any]], into: Any, seen: Any) -> Any:
+    """Set ``into[key]`` to each tensor's view, or raise if PyTorch must see the call.
+
+    With `seen`, a tensor given twice has one view, which shows that it is in place.
+    """
+    for key, value in pairs:
         kind = type(value)
-        if kind in PLAIN and value.is_cpu:
-            if value.is_neg() or (value.requires_grad and torch.is_grad_enabled()):
-                raise TypeError
-            view_of = view_of or exchange().view  # Other devices need not compile it.
-            view = view_of(value, value.untyped_storage(), value.storage_offset())
-            if view is None:
-                raise TypeError
-            views.append(view)
-        elif kind is tuple:
-            views.append(tuple(borrow(value)))
-        elif kind in SCALARS:
-            views.append(value)
-        else:
+        if kind in _SCALARS:
+            continue
+        if kind is tuple:
+            into[key] = tuple(as_numpy_views(enumerate(value), [*value], seen))
+            continue
+        if kind not in PLAIN or not value.is_cpu or value.is_neg():
             raise TypeError
-    return views
-
-
-def borrow_option(value: Any, arguments: tuple[Any, ...], views: list[Any]) -> Any:
-    """Reuse an argument's view, by which a shortcut knows that a call is in place."""
-    if type(value) is tuple:
-        return tuple([borrow_option(item, arguments, views) for item in value])
-    for place, argument in enumerate(arguments):
-        if argument is value:
-            return views[place]
-    return borrow([value])[0]
+        if value.requires_grad and torch.is_grad_enabled():
+            raise TypeError
+        view = exchange().view(value, value.untyped_storage(), value.storage_offset())
+        if view is None:
+            raise TypeError
+        into[key] = view if seen is None else seen.setdefault(id(value), view)
+    return into
 
 
 @cache
@@ -121,5 +107,5 @@ def exchange() -> Exchange:
     """Return the compiled ways to and from NumPy, or stand-ins that view nothing."""
     if api := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
         with suppress(DeclinedError):
-            return cast(PreparingBackend, load("numba")).prepare_exchange(api)
+            return cast(Exchange, cast(Any, load("numba")).prepare_exchange(api))
     return Exchange(lambda *_: None, from_numpy)

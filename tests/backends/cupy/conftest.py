@@ -9,6 +9,7 @@ from portakern_cupy.runtime import queue
 from portakern_cupy.runtime.gpu import Hardware, gpu_of
 from tests.backends.cupy import targets
 from tests.backends.cupy.emulator import FEW_PROCESSORS, GPUS
+from tests.support.spies import forget_plans
 
 
 class Probe:
@@ -23,6 +24,7 @@ class Probe:
         """Choose tiles as for that GPU, or for this one where it has less."""
         wanted = GPUS[name]._replace(processors=FEW_PROCESSORS)
         self._gpu.hardware = Hardware(*map(min, wanted, self._own))
+        forget_plans()
 
     @property
     def capability(self):

@@ -7,9 +7,6 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from portakern._contract import LOWEST
-from portakern._dispatch import OPERATIONS
-
 
 def has_gpu():
     """Ask the driver, which is much quicker than importing CuPy."""
@@ -61,12 +58,7 @@ def open_target(name):
     from tests.backends.cupy.emulator import emulate
     from tests.support.targets import Target
 
-    common = {
-        "name": name,
-        "backend": "cupy",
-        "dtypes": tuple(LOWEST),
-        "operations": tuple(OPERATIONS.values()),
-    }
+    common = {"name": name, "backend": "cupy"}
     if name == REAL:
         if os.environ.get("PORTAKERN_TEST_NO_POOL"):  # for compute-sanitizer
             import cupy

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from portakern.__main__ import main
+from portakern._contract.dtypes import FLOATS
 from portakern._selfcheck import runner
 from tests.backends.cupy.emulator import emulate
 from tests.backends.cupy.emulator.machine import Namespace
@@ -15,7 +16,7 @@ COMMAND = ["check", "--backend", "cupy"]
 @pytest.fixture
 def machine(monkeypatch):
     """One dtype and no repeats, to spare the emulator."""
-    monkeypatch.setattr(runner, "LOWEST", ["float16"])
+    monkeypatch.setattr(runner, "FLOATS", {"float16": FLOATS["float16"]})
     monkeypatch.setattr(runner, "_best_time", lambda call, xp: call() and 0.0)
     with emulate() as machine, monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", Namespace())

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import portakern as pk
+from portakern._contract.key_range import FAR, Band
 from portakern_cupy import jobs
 from portakern_cupy.launch import indexer, rope, tiling
 from portakern_cupy.runtime import source
@@ -151,8 +152,13 @@ def claims_of_the_host():
     for dtype, code in jobs.DTYPE_CODES.items():
         yield f"k{dtype.capitalize()} == {code}"
     yield f"kRunColumns == {tiling.INDEXER_RUN_COLUMNS}"
+    yield f"kFar == {FAR}"
     yield f"kRoundKeys == {indexer._ROUND_KEYS}"
     yield f"kBatchHeads == {rope._BATCH_HEADS}"
+
+
+def test_a_key_range_ends_with_the_fields_of_a_band():
+    assert tuple(name for name, _ in jobs.KeyRange._fields_[3:]) == Band._fields
 
 
 def test_structs_and_constants_match_the_host():

@@ -79,6 +79,8 @@ def test_latent_sparse_attention(gpu, rng):
 def test_decode_in_many_splits(gpu, rng, dtype, option):
     shape = Shape((2,), 6, 1, 2, 1500, 32)
     options = cases.attention_options(rng, shape)[option]
+    if "window" in options:  # A short one needs no splits.
+        options["window"] = (1100, 1)
     check_attention(gpu.target, *cases.qkv(rng, shape, dtype), **options)
     assert gpu.launched("merge_splits")
 
@@ -93,7 +95,7 @@ def test_more_splits_than_lanes(rng):
 
 def test_a_long_float32_result_stays_accurate_in_one_block(gpu, rng):
     """In one segment it would be off by 2e-5."""
-    with mock.patch.object(forward, "count_splits", return_value=1):
+    with mock.patch.object(forward, "count_key_splits", return_value=1):
         check_attention(gpu.target, *cases.qkv(rng, Shape((), 1, 1, 16, 2**19, 16)))
 
 
@@ -130,7 +132,7 @@ def test_float32_segments_follow_a_rising_row_max(gpu, rng, splits):
         "sinks": [1.0, 20.0],
     }
     out = gpu.target.put(np.zeros((1, 2, 3, 60), np.float32))[..., ::-2]
-    with mock.patch.object(forward, "count_splits", return_value=splits):
+    with mock.patch.object(forward, "count_key_splits", return_value=splits):
         expected, _ = check_attention(gpu.target, q, k, v, **options)
         pk.attention(*map(gpu.target.put, (q, k, v)), **options, out=out)
     assert_same(gpu.target.get(out), expected)

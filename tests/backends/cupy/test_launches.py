@@ -12,7 +12,9 @@ import pytest
 
 import portakern as pk
 import portakern_cupy
-from portakern._contract import LOWEST, DeclinedError
+from portakern._contract.backend import DeclinedError
+from portakern._contract.dtypes import FLOATS
+from portakern._contract.fields import Spec
 from portakern_cupy import jobs
 from portakern_cupy.launch import indexer, operands, tiling
 from portakern_cupy.runtime import queue
@@ -50,6 +52,12 @@ def test_decode_fills_the_gpu(h100):
     assert h100.launches[0].blocks >= 3 * h100.hardware.processors
 
 
+def test_a_short_window_is_not_split_wherever_it_lies(h100):
+    q, k = halves(h100, (1, 32, 1, 128), (1, 8, 8192, 128))
+    pk.attention(q, k, k, window=(127, 0), q_offset=h100.put(np.array([5000])))
+    assert h100.kernels() == ["attention"]
+
+
 def test_short_keys_are_not_split_just_to_even_out_a_wave(h100):
     (x,) = halves(h100, (1, 36, 1024, 128))
     pk.attention(x, x, x)
@@ -80,7 +88,7 @@ def test_q_and_k_share_one_launch_in_place(h100):
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("element", LOWEST)
+@pytest.mark.parametrize("element", FLOATS)
 def test_every_head_size_has_tiles(gpu, element):
     hardware, dims = GPUS[gpu], (1, 33, 72, 100, 128, 160, 256, 257, 576, 577, 5000)
     for function, pair, rows, modified in itertools.product(
@@ -146,7 +154,7 @@ def test_a_missing_compiler_falls_back_with_the_cure(h100):
 def test_unaligned_elements_never_reach_a_kernel(h100):
     raw = h100.untouched((33,), np.uint8)
     with pytest.raises(DeclinedError, match="not aligned"):
-        operands.tensor(raw[1:].view(np.float32), "d")
+        operands.prepare_tensor(Spec((8,), "float32"), "d")(raw[1:].view(np.float32))
 
 
 def test_old_gpus_are_declined(h100):
@@ -204,7 +212,8 @@ def test_real_cupy_arrays_are_described_and_viewed_as_the_stand_ins_are():
     memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.size, host, 0)
     start, strides = cupy.cuda.MemoryPointer(memory, 1024), (0, -256, 64, 2)
     x = cupy.ndarray((2, 3, 4, 8), ml_dtypes.bfloat16, start, strides)
-    described = operands.tensor(LIBRARY.swap_axes(x, 1, 2))
+    describe = operands.prepare_tensor(Spec((2, 4, 3, 8), "bfloat16"))
+    described = describe(LIBRARY.swap_axes(x, 1, 2))
     assert described.data == host.ctypes.data + 1024
     assert (described.head_stride, described.seq_stride) == (64, -256)
     assert described.dtype == jobs.DTYPE_CODES["bfloat16"]

@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-from portakern._contract import DeclinedError
+from portakern._contract.backend import DeclinedError
 from portakern_nki.runtime.installation import require_nki
 from tests.backends.nki import model
 from tests.support.targets import Target

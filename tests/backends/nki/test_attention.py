@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 import portakern as pk
+from portakern._contract.calls import AttentionCall
+from portakern._contract.fields import build
+from portakern._dispatch import Route
 from tests.backends.nki.targets import TARGET
+from tests.support import oracle
 from tests.support.accuracy import assert_rows_close, assert_same
 from tests.support.cases import Shape, backward_inputs, normal, qkv
 from tests.support.checks import check_attention, check_backward, gradients
@@ -123,6 +127,19 @@ def test_a_new_decode_position_compiles_nothing(chip, rng, q_len, kind):
         counts.append(len(chip.programs))
     assert counts == [1 if kind is int else 2] * 5
     assert chip.launches.count("attention") == 5
+
+
+@pytest.mark.parametrize("kind", ["q_offset", "q_offsets"])
+def test_a_part_of_a_call_counts_from_its_origin(nki, rng, kind):
+    q, k, v = qkv(rng, Shape((1,), 4, 2, 9, 20))
+    expected = oracle.attention(q, k, v, window=(4, 1), q_offset=6, key_range=(7, 14))
+    fields = {"q": q[:, 2:, 3:], "k": k[:, 1:, 5:], "v": v[:, 1:, 5:]}
+    fields |= {"first_head": 2, "first_query": 3, "first_key": 5}
+    fields |= {"behind": 4, "ahead": 1, "start": 7, "stops": np.array([[14]])}
+    fields[kind] = 6 if kind == "q_offset" else np.array([[6]])
+    call = build(AttentionCall, fields | {"scale": q.shape[3] ** -0.5})
+    out, _ = Route("nki").dispatch(call)
+    assert_rows_close(out, expected[0][:, 2:, 3:], nki.float32_tolerance)
 
 
 def test_tiles_outside_the_band_are_left_out(chip, rng):

@@ -33,7 +33,11 @@ DOUBLE, TABLE = ones(1, 2, 4, dtype=np.float64), ones(2, 2)
         (pk.attention_backward, (X, WIDE, WIDE, X, X, ones(1, 2)), "up to 1,024"),
         (pk.lightning_indexer, (X, LONG, ones(1, 2), 1), "lengths up to 16,777,216"),
         (pk.lightning_indexer, (X, LONG[:, :5000], ones(1, 2), 4097), "top_k up to"),
-        (pk.sparse_attention, (X, X, X, ones(1, 2, 1, dtype=int)), "no NKI kernel"),
+        (
+            pk.sparse_attention,
+            (X, X, X, ones(1, 2, 1, dtype=int)),
+            "no kernel for sparse",
+        ),
     ],
 )
 def test_declined(chip, function, arguments, reason):

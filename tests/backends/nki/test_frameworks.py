@@ -17,6 +17,7 @@ import torch
 import portakern as pk
 from portakern import _dispatch
 from portakern._libraries.jax import LIBRARY as JAX
+from portakern._libraries.torch import eager
 from portakern._libraries.torch.adapter import LIBRARY as TORCH
 from tests.backends.nki.targets import TARGET
 from tests.support import cases, checks
@@ -46,7 +47,7 @@ def neuron(request, chip):
         mock.patch.object(library, "host_view", return_value=None),
         mock.patch.object(library, "footprint", return_value=None),
         # As for any tensor on a device, NumPy cannot borrow its memory.
-        mock.patch("portakern._libraries.torch.adapter.borrow", side_effect=TypeError),
+        mock.patch.object(eager, "as_numpy_views", side_effect=TypeError),
         mock.patch.object(_dispatch, "_reported", set()),
     ):
         operations = (*TARGET.operations, "sparse_attention")
@@ -124,7 +125,7 @@ def test_jax_differentiates_under_jit_with_a_traced_position(neuron, chip, rng):
 
 def test_a_declined_call_falls_back_with_one_warning(neuron, chip, rng):
     inputs = *qkv(rng, SHAPE), cases.key_lists(rng, SHAPE)
-    with pytest.warns(pk.FallbackWarning, match="no NKI kernel for sparse attention"):
+    with pytest.warns(pk.FallbackWarning, match="no kernel for sparse attention"):
         checks.check_sparse(neuron, *inputs)
     checks.check_sparse(neuron, *inputs)  # A second warning would be an error.
     assert not chip.launches

@@ -9,7 +9,7 @@ import pytest
 
 import portakern as pk
 import portakern_nki
-from portakern._contract import DeclinedError
+from portakern._contract.backend import DeclinedError
 from portakern_nki.runtime import installation
 from tests.backends.nki import model
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import portakern as pk
-import portakern_nki
-from portakern._contract import RopeCall
+from portakern._contract.calls import RopeCall
+from portakern._dispatch import Route
 from tests.support import oracle
 from tests.support.accuracy import assert_rows_close
 from tests.support.cases import in_layout, normal, tables
@@ -53,20 +53,32 @@ def test_widest_norms_fit_and_use_the_accurate_rsqrt(nki, rng, heads, dim, width
 @pytest.mark.parametrize("bad", [-1, 10, 2**32 + 3, -(2**40)])
 def test_a_bad_position_makes_only_its_rotated_channels_nan(nki, rng, bad):
     x, positions = normal(rng, (2, 2, 3, 6)), np.array([[0, bad, 9], [1, 2, 3]])
-    arrays = (x,), *tables(rng, (1, 10, 2)), positions
-    call = RopeCall(*arrays, 0, False, False, None, 0.0, False, None)
-    [result] = portakern_nki.rope(call)
+    call = RopeCall(x, *tables(rng, (1, 10, 2)), 0, positions=positions)
+    [result] = Route("nki").dispatch(call)
     spoilt = np.zeros(x.shape, bool)
     spoilt[0, :, 1, :4] = True
     np.testing.assert_array_equal(np.isnan(result), spoilt)
     np.testing.assert_array_equal(result[..., 4:], x[..., 4:])
 
 
+@pytest.mark.parametrize(
+    ("offset", "spoilt"),
+    [(-3, [0]), (6, [2]), (2**63 - 1, [0, 1, 2]), (-(2**63), [0, 1, 2])],
+)
+def test_offsets_spoil_only_the_tokens_outside_the_table(nki, rng, offset, spoilt):
+    x, (cos, sin) = normal(rng, (2, 2, 3, 4)), tables(rng, (10, 2))
+    call = RopeCall(x, cos[None], sin[None], 2, offsets=np.array([offset, 4]))
+    [result] = Route("nki").dispatch(call)
+    assert np.isnan(result[0]).all((0, 2)).tolist() == [t in spoilt for t in range(3)]
+    assert np.isnan(result).sum() == len(spoilt) * 8
+    assert_rows_close(result[1], oracle.rope(x[1], cos, sin, offset=6), 1e-5)
+
+
 def test_one_array_may_be_normalised_alone(nki, rng):
     x, weight = normal(rng, (1, 2, 3, 4)), normal(rng, 8)
     cos, sin = tables(rng, (1, 3, 2))
-    call = RopeCall((x,), cos, sin, None, 0, False, False, (weight,), 1e-6, False, None)
-    [result] = portakern_nki.rope(call)
+    call = RopeCall(x, cos, sin, 0, q_weight=weight, eps=1e-6)
+    [result] = Route("nki").dispatch(call)
     expected, _ = oracle.qk_norm_rope(x, x, weight, weight, cos, sin)
     assert_rows_close(result, expected, 1e-5)
 

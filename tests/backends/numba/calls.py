@@ -5,11 +5,22 @@ import hashlib
 import numpy as np
 
 import portakern as pk
+import portakern_numba
+from portakern._contract.fields import form_of
 from tests.support import cases, checks
 from tests.support.cases import Shape
 from tests.support.targets import Target
 
 NUMBA = Target("numba", "numba", np.asarray, np.asarray)
+
+
+def prepare(call):
+    return portakern_numba.OPERATIONS[call.name].prepare(form_of(call))
+
+
+def run(call):
+    """Run a record with no front end, and with nothing remembered."""
+    return prepare(call)(call)
 
 
 def check_rope():

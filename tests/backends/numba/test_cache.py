@@ -10,6 +10,7 @@ import pytest
 
 import portakern as pk
 import portakern_numba
+from portakern import _contract
 from portakern_numba.runtime import cache, loading
 from tests.backends.numba.calls import NUMBA
 from tests.support import cases, checks
@@ -115,6 +116,16 @@ print(pk.rope(x, zero + 1, zero, backend="numba")[0, 0], "numba" in sys.modules)
     with (installed / "simd" / "vector.py").open("a") as source:
         source.write("\nemit_fma = lambda builder, a, b, c: constant(a.type, 7.0)\n")
     assert python(script) == "7.0 True\n"
+
+
+def test_every_file_of_the_contract_is_in_the_fingerprint(tmp_path, monkeypatch):
+    copy = shutil.copytree(Path(_contract.__file__).parent, tmp_path / "_contract")
+    monkeypatch.setattr(_contract, "__file__", str(copy / "__init__.py"))
+    sources, fingerprints = list(copy.glob("*.py")), {cache._fingerprint()}
+    for source in sources:
+        source.write_text(source.read_text() + "# edited")
+        fingerprints.add(cache._fingerprint())
+    assert len(fingerprints) == len(sources) + 1 > 2
 
 
 def test_code_built_across_an_edit_is_not_kept(folder, monkeypatch):

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import portakern as pk
-from portakern import _shortcut
 from portakern_numba.jobs import (
     AttentionJob,
     AttentionScratch,
@@ -19,6 +18,7 @@ from portakern_numba.jobs import (
     RopeScratch,
     ScoreScratch,
 )
+from tests.support.spies import forget_plans
 
 CORES = 64
 BUSY = 0.75  # the least share of the cores' time that goes to work
@@ -28,10 +28,10 @@ def blank(*shape):
     return np.broadcast_to(np.zeros(shape[-1], np.float32), shape)
 
 
-def ranges(keys, rows, group):
+def ranges(band, rows, group):
     query = np.asarray(rows) // group
-    start = np.maximum(query + keys.band_start, keys.start)
-    return start, np.maximum(start, np.minimum(query + keys.band_stop, keys.stop))
+    start = np.maximum(query + band.band_start, band.start)
+    return start, np.maximum(start, np.minimum(query + band.band_stop, band.stop))
 
 
 def split_costs(start, stop, splits):
@@ -41,24 +41,24 @@ def split_costs(start, stop, splits):
 
 def attention_costs(job, tasks):
     job = AttentionJob._make(job)
-    group, size = job.q.shape[1] // job.k.shape[1], job.tiling.rows
+    group, size = job.q.shape[1] // job.kv.kv_heads, job.tiling.rows
     run, costs = group * (job.q.shape[2] if job.indices is None else 1), []
     firsts = range(0, run, size)
     for first in reversed(firsts):
-        seen = ranges(job.scoring.keys, range(first, min(first + size, run)), group)
+        seen = ranges(job.band, range(first, min(first + size, run)), group)
         splits = split_costs(*seen, job.tiling.splits)
         costs += splits * (tasks // len(firsts) // len(splits))
     return costs
 
 
 def backward_costs(job, tasks):
-    group, tiling = job.q.shape[1] // job.k.shape[1], job.tiling
+    group, tiling = job.q.shape[1] // job.kv.kv_heads, job.tiling
     middles = np.arange(tiling.rows // 2, group * job.q.shape[2], tiling.rows)
-    start, stop = (x[:, None] for x in ranges(job.scoring.keys, middles, group))
+    start, stop = (x[:, None] for x in ranges(job.band, middles, group))
     costs = []
     for split in range(tiling.splits):
         first = (split + job.round) % tiling.splits * tiling.keys
-        tiles = np.arange(first, job.k.shape[2], tiling.splits * tiling.keys)
+        tiles = np.arange(first, job.kv.kv_len, tiling.splits * tiling.keys)
         mine = start[split :: tiling.splits], stop[split :: tiling.splits]
         costs.append(
             (np.clip(tiles + tiling.keys, *mine) - np.clip(tiles, *mine)).sum()
@@ -70,7 +70,7 @@ def indexer_costs(job, tasks):
     size, q_len, costs = job.workspace.shape[1], job.q.shape[2], []
     for unit in range(job.first_unit, job.first_unit + tasks // job.splits):
         first = unit % -(-q_len // size) * size
-        seen = ranges(job.keys, range(first, min(first + size, q_len)), 1)
+        seen = ranges(job.band, range(first, min(first + size, q_len)), 1)
         costs += split_costs(*seen, job.splits)
     return costs
 
@@ -100,10 +100,9 @@ def busy_share(monkeypatch):
         planner = sys.modules[f"portakern_numba.launch.{name}"]
         monkeypatch.setattr(planner, "launch", replay)
         monkeypatch.setattr(planner, "load_kernel", lambda *_: None)
-    attention = sys.modules["portakern_numba.launch.attention"]
-    monkeypatch.setattr(attention, "_load_kernels", attention._load_kernels.__wrapped__)
+    forget_plans()
     yield lambda: totals[0] / totals[1]
-    _shortcut.slot_for.cache_clear()  # Shortcuts would keep the missing kernels.
+    forget_plans()  # They would keep the missing kernels.
 
 
 def qk(batch, q_heads, kv_heads, q_len, kv_len, dim=128):

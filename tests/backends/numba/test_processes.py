@@ -14,6 +14,7 @@ from portakern import _threads
 from portakern_numba.jobs import SEATS
 from portakern_numba.runtime import team
 from tests.backends.numba import calls
+from tests.support import cases
 
 THREADS = {"PORTAKERN_NUM_THREADS": "3"}
 
@@ -32,6 +33,44 @@ def test_many_threads_at_once(helpers):
     assert helpers() >= 2
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(calls.digest, [*range(8)] * 4)) == expected * 4
+
+
+SHORT_CALLS = """
+    import threading, time
+    import numpy as np
+    import portakern as pk
+    from portakern_numba.runtime import team
+    from tests.support import cases
+
+    qkv = cases.qkv(np.random.default_rng(0), cases.Shape((4,), 9, 3, 1, 128, 64))
+    expected, right = pk.attention(*qkv, backend="numba"), []
+    team._wake = team._lead = None  # They must need neither.
+
+    def serve():
+        while True:
+            right.append(np.array_equal(pk.attention(*qkv, backend="numba"), expected))
+
+    threads = [threading.Thread(target=serve, daemon=True) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    while len(right) < 2000 and all(thread.is_alive() for thread in threads):
+        time.sleep(0.01)
+    print(len(right) >= 2000 and all(right))
+"""
+
+
+def test_python_exits_while_threads_are_in_short_launches(python):
+    assert python(SHORT_CALLS, PORTAKERN_NUM_THREADS="1") == "True\n"
+
+
+def test_short_launches_give_the_same_bits_with_helpers(helpers, rng, monkeypatch):
+    qkv = cases.qkv(rng, cases.Shape((4,), 9, 3, 1, 128, 64))
+    with _threads.thread_limit(1):
+        expected = pk.attention(*qkv, backend="numba")
+    monkeypatch.setattr(team, "_BURST_GAP", float("inf"))
+    for _ in range(500):
+        np.testing.assert_array_equal(pk.attention(*qkv, backend="numba"), expected)
+    assert helpers()
 
 
 def test_the_caller_works_alone_when_no_thread_can_start(helpers, monkeypatch):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-import portakern_numba
-from portakern._contract import SparseCall
+from portakern._contract.calls import AttentionCall, KeyValues, Scoring
+from tests.backends.numba.calls import run
 from tests.support import cases
 from tests.support.cases import Shape
 
@@ -23,10 +23,9 @@ from tests.support.cases import Shape
 def test_an_index_past_the_end_spoils_only_its_own_rows(rng, shape, slots, slot):
     indices = cases.key_lists(rng, shape, slots)
     indices[0, 1, 2, slot] = shape.kv_len
-    call = SparseCall(
-        *cases.qkv(rng, shape), indices, 1.0, None, True, False, False, None
-    )
-    out, lse = portakern_numba.sparse_attention(call)
+    q, k, v = cases.qkv(rng, shape)
+    call = AttentionCall(q, KeyValues(k, v), Scoring(1.0), indices, return_lse=True)
+    out, lse = run(call)
     spoilt, group = np.zeros(shape.lse, bool), shape.q_heads // shape.kv_heads
     spoilt[0, group : 2 * group, 2] = True
     np.testing.assert_array_equal(np.isnan(lse), spoilt)

@@ -70,11 +70,11 @@ def test_the_guards_catch_an_overrun(python, mistake):
         import numpy as np
         import portakern as pk
         from tests.backends.numba.guards import fenced_target
-        from tests.support.spies import without_shortcuts
+        from tests.support.spies import forget_plans
 
         planner = sys.modules["portakern_numba.launch.rope"]
         x, table = np.ones((4, 64), "float32"), np.ones((4, 32), "float32")
-        with fenced_target("end") as target, without_shortcuts():
+        with fenced_target("end") as target:
             x = target.put(x)
             pk.rope(x, table, table, backend="numba")
             if not os.fork():
@@ -82,6 +82,7 @@ def test_the_guards_catch_an_overrun(python, mistake):
                 if {mistake == "scratch"}:
                     record = planner.RopeScratch
                     planner.RopeScratch = lambda **sizes: record(**sizes | dict(cos=1))
+                    forget_plans()
                 else:
                     x = np.lib.stride_tricks.as_strided(x[:, 1:], x.shape)
                 pk.rope(x, table, table, backend="numba")

@@ -4,8 +4,8 @@ import dask
 import pytest
 
 import portakern as pk
-from portakern._dispatch import OPERATIONS, load
 from tests.libraries.dask.chunking import dask_target
+from tests.support.spies import intercept
 
 
 @pytest.fixture(autouse=True)
@@ -28,19 +28,14 @@ def either(request):
 
 
 @pytest.fixture
-def kernel_calls(monkeypatch):
+def kernel_calls():
     """Record each call that the Numba back end completes, with its thread count."""
     calls = []
-    numba = load("numba")
 
-    def recording(kernel):
-        def run(call):
-            results = kernel(call)
-            calls.append((call, pk.get_num_threads()))
-            return results
+    def record(run, call):
+        results = run(call)
+        calls.append((call, pk.get_num_threads()))
+        return results
 
-        return run
-
-    for operation in OPERATIONS.values():
-        monkeypatch.setattr(numba, operation, recording(getattr(numba, operation)))
-    return calls
+    with intercept("numba", record):
+        yield calls

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import portakern as pk
-from portakern._contract import DeclinedError
-from portakern._dispatch import load
+from portakern._contract.backend import DeclinedError
 from tests.libraries.dask.chunking import assert_close, computed, normal
 from tests.support import oracle
+from tests.support.spies import intercept
 
 (WHOLE,) = normal((2, 6, 4))
 TABLES = normal((6, 2), (6, 2), seed=1)
@@ -141,13 +141,13 @@ def test_the_cupy_back_end_is_refused_at_once(x):
         pk.attention(x, x, x, backend="cupy")
 
 
-def test_a_back_end_that_declines_in_a_task(x, monkeypatch):
-    def decline(call):
+def test_a_back_end_that_declines_in_a_task(x):
+    def decline(run, call):
         raise DeclinedError("it was told not to run in a Dask task")
 
-    monkeypatch.setattr(load("numba"), "rope", decline)
-    with pytest.raises(pk.BackendError, match="told not to run"):
-        pk.rope(x, *TABLES, backend="numba").compute()
-    with pytest.warns(pk.FallbackWarning, match="told not to run"):
-        results = computed(pk.rope(x, *TABLES))
+    with intercept("numba", decline):
+        with pytest.raises(pk.BackendError, match="told not to run"):
+            pk.rope(x, *TABLES, backend="numba").compute()
+        with pytest.warns(pk.FallbackWarning, match="told not to run"):
+            results = computed(pk.rope(x, *TABLES))
     assert_close(results, [oracle.rope(WHOLE, *TABLES)])

@@ -41,7 +41,7 @@ def test_by_default_each_task_runs_the_native_kernel(name, tasks, kernel_calls):
     assert len(kernel_calls) == tasks
     for call, threads in kernel_calls:
         assert threads == 1
-        assert (call.xs[0] if "rope" in name else call.k).shape == (1, 1, 4, 4)
+        assert (call.q if "rope" in name else call.kv.k).shape == (1, 1, 4, 4)
 
 
 def test_no_argument_is_computed_by_a_call():

@@ -16,6 +16,7 @@ import portakern as pk
 from portakern._libraries.numpy import numpy_dtype
 from portakern._libraries.torch.views import check_storage, exchange, view_for_kernel
 from tests.support.cases import SMALL, qkv
+from tests.support.spies import no_new_plans
 from tests.support.targets import DTYPES, to_torch
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -72,11 +73,12 @@ def test_calls_do_without_pytorchs_conversions(rng, dtype):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-def test_repeated_calls_in_place_take_the_shortcut():
+def test_repeated_calls_in_place_reuse_their_plans():
     q, k, weight, cos = map(torch.randn, [(3, 2, 8), (1, 2, 8), (8,), (2, 4)])
-    expected = pk.qk_norm_rope(q, k, weight, weight, cos, cos)
-    turned = pk.rope(expected[0], cos, cos)
-    with mock.patch("portakern._ops.rope.Frame", side_effect=AssertionError):
+    spare = torch.empty_like(q), torch.empty_like(k)
+    expected = pk.qk_norm_rope(q, k, weight, weight, cos, cos, out=spare)
+    turned = pk.rope(expected[0], cos, cos, out=torch.empty_like(q))
+    with no_new_plans():
         results = pk.qk_norm_rope(q, k, weight, weight, cos, cos, out=(q, k))
         assert pk.rope(q, cos, cos, out=q) is q is results[0]
     torch.testing.assert_close((q, k), (turned, expected[1]), rtol=0, atol=0)

@@ -13,6 +13,7 @@ from portakern import _libraries
 from portakern_cupy.runtime.gpu import Hardware
 from tests.backends.cupy import toolkit
 from tests.backends.cupy.emulator import build, memory
+from tests.support.spies import forget_plans
 
 GPUS = {
     "H100": Hardware(90, 132, 227 * 1024, 228 * 1024),
@@ -205,9 +206,9 @@ def emulate(gpu="H100", processors=FEW_PROCESSORS):
     from portakern._libraries.cupy import CupyLibrary
 
     class Adapter(CupyLibrary):
-        def attempt(self, call, backend):
+        def attempt(self, route, call, backend):
             """The portable back end takes these arrays for NumPy's."""
-            return tuple(map(_on_device, super().attempt(call, backend)))
+            return tuple(map(_on_device, super().attempt(route, call, backend)))
 
     machine = Machine(GPUS[gpu]._replace(processors=processors or GPUS[gpu].processors))
     with (
@@ -216,4 +217,7 @@ def emulate(gpu="H100", processors=FEW_PROCESSORS):
         mock.patch.object(DeviceArray, "device", machine.device),
         mock.patch.dict(_libraries.BY_TYPE, {DeviceArray: Adapter(Namespace())}),
     ):
-        yield machine
+        try:
+            yield machine
+        finally:
+            forget_plans()  # They hold this machine and its adapter.

@@ -9,6 +9,8 @@ import contextlib
 import sys
 import types
 
+from tests.support.spies import forget_plans
+
 from . import isa, language, machine
 from .errors import Rule, RuleError
 from .machine import Machine, jit
@@ -51,6 +53,7 @@ def replacing(modules):
 
 
 def _take_modules():
+    forget_plans()  # They hold functions of these modules.
     names = [name for name in sys.modules if f"{name}.".startswith(_BOUND_TO_NKI)]
     return {name: sys.modules.pop(name) for name in names}
 

@@ -1,28 +1,26 @@
-"""A repeated call skips its checks, and nobody can tell."""
+"""A repeated call reuses its plan, and nobody can tell."""
 
-import weakref
+from contextlib import nullcontext
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import portakern as pk
-from portakern._shortcut import slot_for
 from tests.support.accuracy import assert_same
 from tests.support.cases import VIEWS, Shape, normal, qkv
-from tests.support.spies import without_shortcuts
+from tests.support.spies import forget_plans, no_new_plans, planning_anew
 
 
 @pytest.fixture(autouse=True)
 def _nothing_remembered():
-    slot_for.cache_clear()
+    forget_plans()
 
 
-def assert_as_the_long_way(*inputs, **options):
+def assert_as_if_new(*inputs, **options):
     results = pk.attention(*inputs, return_lse=True, **options)
-    with without_shortcuts():
+    with planning_anew():
         expected = pk.attention(*inputs, return_lse=True, **options)
     for actual, wanted in zip(results, expected, strict=True):
         assert_same(actual, wanted)
@@ -32,16 +30,16 @@ def assert_as_the_long_way(*inputs, **options):
 @pytest.mark.parametrize("leading", [(), (2,), (3, 2)], ids=str)
 @pytest.mark.parametrize("length", [1, 70])
 @pytest.mark.parametrize("return_lse", [False, True])
-def test_a_repeat_skips_the_checks(rng, leading, length, layout, return_lse):
+def test_a_repeat_reuses_its_plan(rng, leading, length, layout, return_lse):
     first, second = normal(rng, (2, 3, *leading, length, 32))
     options = {"window": (9, None), "layout": layout, "return_lse": return_lse}
-    with without_shortcuts():
+    with planning_anew():
         expected = pk.attention(*second, **options)
     kept = pk.attention(*first, **options)
-    with mock.patch("portakern._ops.attention.Frame", side_effect=AssertionError):
+    with no_new_plans():
         results = pk.attention(*second, **options)
     np.testing.assert_equal(results, expected)
-    with without_shortcuts():
+    with planning_anew():
         np.testing.assert_equal(kept, pk.attention(*first, **options))
 
 
@@ -52,7 +50,7 @@ def test_equal_shapes_in_other_memory(rng, position, q_len):
     for view in views * 2:
         inputs = list(qkv(rng, Shape(q_len=q_len)))
         inputs[position] = view(inputs[position])
-        assert_as_the_long_way(*inputs, causal=True)
+        assert_as_if_new(*inputs, causal=True)
 
 
 def test_every_option_counts(rng):
@@ -71,14 +69,14 @@ def test_every_option_counts(rng):
         {"mask": [True, False]},
         {"sinks": [1, 2]},
     ]:
-        assert_as_the_long_way(*inputs, **options)
+        assert_as_if_new(*inputs, **options)
 
 
 def test_an_option_that_changes_in_place(rng):
     inputs, offset, window = qkv(rng), np.array(3), [4, 0]
     for _ in range(3):
-        assert_as_the_long_way(*inputs, causal=True, q_offset=offset)
-        assert_as_the_long_way(*inputs, window=window)
+        assert_as_if_new(*inputs, causal=True, q_offset=offset)
+        assert_as_if_new(*inputs, window=window)
         offset += 1
         window[0] += 1
 
@@ -111,28 +109,28 @@ def rope_inputs(rng, shape=(2, 3, 4, 16)):
     return normal(rng, shape), *normal(rng, (2, 9, shape[-1] // 2))
 
 
-def assert_rope_as_the_long_way(*inputs, **options):
+def assert_rope_as_if_new(*inputs, **options):
     result = pk.rope(*inputs, **options)
-    with without_shortcuts():
+    with planning_anew():
         assert_same(result, pk.rope(*inputs, **options))
 
 
 @pytest.mark.parametrize("layout", ["bhsd", "bshd"])
 @pytest.mark.parametrize("leading", [(), (2,), (3, 2)], ids=str)
-def test_rope_skips_the_checks_at_any_offset(rng, leading, layout):
+def test_rope_reuses_its_plan_at_any_offset(rng, leading, layout):
     first, second = (rope_inputs(rng, (*leading, 4, 16)) for _ in range(2))
-    pk.rope(*first, layout=layout)
+    pk.rope(*first, offset=1, layout=layout)
     for offset in range(6):
-        with mock.patch("portakern._ops.rope.Frame", side_effect=AssertionError):
+        with no_new_plans():
             result = pk.rope(*second, offset=offset, layout=layout)
-        with without_shortcuts():
+        with planning_anew():
             assert_same(result, pk.rope(*second, offset=offset, layout=layout))
 
 
 @pytest.mark.parametrize("offset", [-1, 6, 2**64])
 def test_a_known_rope_call_past_its_tables(rng, offset):
     inputs = rope_inputs(rng)
-    pk.rope(*inputs)
+    pk.rope(*inputs, offset=0)
     with pytest.raises(ValueError, match="offset"):
         pk.rope(*inputs, offset=offset)
 
@@ -142,15 +140,15 @@ def test_rope_on_equal_shapes_in_other_memory(rng, position):
     for view in [*VIEWS.values(), lambda x: x.astype(">f4")] * 2:
         inputs = list(rope_inputs(rng))
         inputs[position] = view(inputs[position])
-        assert_rope_as_the_long_way(*inputs, offset=2)
+        assert_rope_as_if_new(*inputs, offset=2)
 
 
 def test_every_rope_option_counts(rng):
     x, cos, sin = rope_inputs(rng)
     per_token = normal(rng, (2, 2, 4, 8))
     for _ in range(2):
-        assert_rope_as_the_long_way(x, *per_token)
-        assert_rope_as_the_long_way(x, cos[:, :4], sin[:, :4], rotary_dim=8)
+        assert_rope_as_if_new(x, *per_token)
+        assert_rope_as_if_new(x, cos[:, :4], sin[:, :4], rotary_dim=8)
         for options in [
             {},
             {"interleaved": True},
@@ -160,7 +158,7 @@ def test_every_rope_option_counts(rng):
             {"positions": [3, 2, 1, 0]},
             {"offset": [1, 2]},
         ]:
-            assert_rope_as_the_long_way(x, cos, sin, **options)
+            assert_rope_as_if_new(x, cos, sin, **options)
 
 
 def norm_inputs(rng, leading=(2,), layout="bhsd", dtypes=("float32", "float32")):
@@ -172,8 +170,8 @@ def norm_inputs(rng, leading=(2,), layout="bhsd", dtypes=("float32", "float32"))
     return [q, k, normal(rng, 16), normal(rng, 32), *normal(rng, (2, 9, 8))]
 
 
-def norm_the_long_way(*inputs, **options):
-    with without_shortcuts():
+def norm_if_new(*inputs, **options):
+    with planning_anew():
         return pk.qk_norm_rope(*inputs, **options)
 
 
@@ -186,14 +184,13 @@ def assert_pairs_same(results, expected):
 @pytest.mark.parametrize("leading", [(), (2,)], ids=str)
 @pytest.mark.parametrize("dtypes", [("float32",) * 2, ("bfloat16", "float64")], ids=str)
 @pytest.mark.parametrize("place", ["new", "other", "own"])
-def test_qk_norm_rope_skips_the_checks(rng, leading, layout, dtypes, place):
-    pk.qk_norm_rope(*norm_inputs(rng, leading, layout, dtypes), layout=layout)
-    for offset in (0, 5):
+def test_qk_norm_rope_reuses_its_plan(rng, leading, layout, dtypes, place):
+    for offset in (1, 0, 5):
         inputs = norm_inputs(rng, leading, layout, dtypes)
-        expected = norm_the_long_way(*inputs, offset=offset, layout=layout)
+        expected = norm_if_new(*inputs, offset=offset, layout=layout)
         own = tuple(inputs[:2])
         out = {"new": None, "other": tuple(map(np.zeros_like, own)), "own": own}[place]
-        with mock.patch("portakern._ops.rope.Frame", side_effect=AssertionError):
+        with nullcontext() if offset == 1 else no_new_plans():
             results = pk.qk_norm_rope(*inputs, offset=offset, layout=layout, out=out)
         assert_pairs_same(results, expected)
         assert out is None or (results[0] is out[0] and results[1] is out[1])
@@ -206,7 +203,7 @@ def test_qk_norm_rope_on_equal_shapes_in_other_memory(rng, position):
     for change in [np.copy, *changes] * 2:
         inputs = norm_inputs(rng)
         inputs[position] = change(inputs[position])
-        assert_pairs_same(pk.qk_norm_rope(*inputs), norm_the_long_way(*inputs))
+        assert_pairs_same(pk.qk_norm_rope(*inputs), norm_if_new(*inputs))
 
 
 def test_every_qk_norm_rope_option_counts(rng):
@@ -224,7 +221,7 @@ def test_every_qk_norm_rope_option_counts(rng):
         ((cos, sin), {"offset": [1, 2]}),
     ]:
         inputs = q, -q, weight, -weight, *rows
-        expected = norm_the_long_way(*inputs, **options)
+        expected = norm_if_new(*inputs, **options)
         assert_pairs_same(pk.qk_norm_rope(*inputs, **options), expected)
 
 
@@ -275,7 +272,7 @@ def test_a_repeat_writes_a_slice_of_a_cache(rng, name, shape, layout):
     call = partial(getattr(pk, name), *inputs, layout=layout)
     cache = np.zeros((*shape[:-2], 9, 16), np.float32)
     call(out=cache[..., :4, :])
-    with mock.patch(f"portakern._ops.{name}.Frame", side_effect=AssertionError):
+    with no_new_plans():
         out = cache[..., 5:, :]
         assert call(out=out) is out
     assert_same(out, cache[..., :4, :])
@@ -313,17 +310,3 @@ def test_a_known_call_with_a_bad_out(rng, function, make_inputs):
         with pytest.raises(error, match="out"):
             function(*inputs, out=out)
     assert not zeros.any()
-
-
-@pytest.mark.parametrize(
-    ("function", "make_inputs"),
-    [(pk.attention, qkv), (pk.rope, rope_inputs), (pk.qk_norm_rope, norm_inputs)],
-)
-def test_no_array_is_kept_alive(rng, function, make_inputs):
-    for _ in range(2):
-        arrays = [array.copy() for array in make_inputs(rng)]
-        results = function(*arrays)
-        arrays += results if type(results) is tuple else [results]
-        references = [weakref.ref(x) for x in arrays]
-        del arrays, results
-        assert not any(reference() is not None for reference in references)

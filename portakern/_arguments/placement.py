@@ -1,0 +1,51 @@
+"""Steps that read, convert and place a plan's small arguments when it runs."""
+
+import numpy as np
+
+from portakern._contract.dtypes import FLOATS, INTEGERS, Array, dtype_name
+from portakern._contract.key_range import FAR, shift_and_clip
+from portakern._libraries import Library
+from portakern._libraries.numpy import without_repeats
+
+_FEW = 32  # Below this size, Python finds an array's extremes sooner than NumPy does.
+
+
+def place(array: Array, library: Library, like: Array, is_mask: bool) -> Array:
+    """Put a NumPy array beside `like`, in 32 bits if its device lacks the dtype."""
+    compact, dtype = without_repeats(array), dtype_name(array)
+    if library.dtype(dtype, like) is None:
+        if dtype in INTEGERS:  # They saturate, so that a bad index stays bad.
+            compact = np.clip(compact, -(2**31), 2**31 - 1).astype(np.int32)
+        else:
+            # In another dtype, a mask's lowest value would not hide.
+            hides = is_mask & (compact == FLOATS[dtype].lowest)
+            with np.errstate(over="ignore"):
+                compact = np.where(hides, -np.inf, compact.astype(np.float32))
+    placed = library.from_host(compact, like)
+    if is_mask or compact.shape == array.shape:
+        return placed
+    return library.xp.broadcast_to(placed, array.shape)
+
+
+def cast(array: Array, library: Library, dtype: str) -> Array:
+    with library.quietly():
+        return library.xp.astype(array, getattr(library.xp, dtype), copy=False)
+
+
+def as_index(array: Array, library: Library) -> Array:
+    """Convert integers to a dtype that kernels read. A bad index stays bad."""
+    if dtype_name(array) in ("uint32", "uint64"):
+        return shift_and_clip(library.xp, array, 0, 0, FAR)
+    return library.xp.astype(array, library.xp.int32)
+
+
+def extremes(array: Array, library: Library) -> tuple[int, int] | None:
+    """Return the least and greatest value, unless reading them would stall."""
+    values = library.host_view(array)
+    if values is None or values.size == 0:
+        return None
+    if values.size < _FEW:
+        listed = values.ravel().tolist()
+        return min(listed), max(listed)
+    values = without_repeats(values)
+    return int(values.min()), int(values.max())

@@ -1,0 +1,252 @@
+"""The call records. A field's name is unique in its call, and saved programs hold it.
+
+An array field declares its axes, which is all that batching, ``vmap`` and Dask know
+of it. An axis marked ``?`` may have size 1, and then broadcasts. An option's default
+means that it is not set.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, NamedTuple, TypeAlias
+
+from portakern._contract.dtypes import Array, acc_dtype, dtype_name
+
+WRITTEN = object()  # Marks the places that results may be written to, in their order.
+
+Results: TypeAlias = tuple[Array, ...]
+Queries: TypeAlias = Annotated[Array, "batch q_heads queries dim"]
+PerQuery: TypeAlias = Annotated[Array, "batch q_heads queries"]
+QueryIndex: TypeAlias = Annotated[Array, "batch? queries?"]
+
+
+class Result(NamedTuple):
+    """What a call will return, for compilers that must know before it runs."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    seq_major: bool = False
+
+
+class BackwardRule(NamedTuple):
+    """How a kernel gives some of a call's gradients."""
+
+    build: Callable[[Results, Results], "Call"]  # from the results and their gradients
+    fields: tuple[str, ...]  # whose gradients the results of that call are
+    linear: bool = False  # It reads neither those fields nor the results.
+
+
+class KeyValues(NamedTuple):
+    k: Annotated[Array, "batch kv_heads keys dim"]  # any float, not always q's
+    v: Annotated[Array, "batch kv_heads keys dim"] = None  # k's dtype
+
+    @property
+    def kv_heads(self) -> int:
+        heads: int = self.k.shape[-3]
+        return heads
+
+    @property
+    def kv_len(self) -> int:
+        length: int = self.k.shape[-2]
+        return length
+
+    @property
+    def value_dim(self) -> int:
+        dim: int = self.v.shape[-1]
+        return dim
+
+
+class KeyRange(NamedTuple):
+    """The keys a query may see: causal, window, offset, padding and packing in one.
+
+    Query ``i`` stands at ``p = i + q_offset``, or ``i + q_offsets[b, i]``. It sees key
+    ``j`` if ``p - behind <= j <= p + ahead``, ``start <= j < stop`` and
+    ``starts[b, i] <= j < stops[b, i]``. Nothing is clipped: see `key_range`.
+    """
+
+    q_offset: int | None = None  # None is kv_len - q_len
+    behind: int | None = None
+    ahead: int | None = None
+    start: int | None = None
+    stop: int | None = None
+    q_offsets: QueryIndex = None
+    starts: QueryIndex = None
+    stops: QueryIndex = None
+
+
+class Origin(NamedTuple):
+    """Where a call begins in the user's call, which `KeyRange` counts from."""
+
+    first_head: int = 0  # of q
+    first_query: int = 0
+    first_key: int = 0
+
+
+class Scoring(NamedTuple):
+    """How ``q . k`` becomes a logit: scale, cap, add a float mask, hide keys."""
+
+    scale: float
+    softcap: float | None = None
+    mask: Annotated[Array, "batch? q_heads? queries? keys?"] = None  # bool or any float
+    keys: KeyRange = KeyRange()
+    origin: Origin = Origin()
+
+
+class RopeCall(NamedTuple):
+    """Rotate q, and k if there is one, normalising first if there are weights.
+
+    Token ``t`` of batch row ``b`` uses table row ``positions[b, t]``, or else
+    ``offset + offsets[b] + t``. Only those arrays can name a row outside the table,
+    which makes the token's rotated channels NaN. With either, the tables have batch 1.
+    """
+
+    q: Queries
+    cos: Annotated[Array, "batch? rows pairs"]  # any float
+    sin: Annotated[Array, "batch? rows pairs"]
+    offset: int
+    offsets: Annotated[Array, "batch?"] = None
+    positions: Annotated[Array, "batch? queries"] = None
+    interleaved: bool = False
+    inverse: bool = False
+    k: Annotated[Array, "batch kv_heads queries dim"] = None  # rarely of another dtype
+    q_weight: Annotated[Array, "channels"] = None  # dim or heads * dim of them
+    k_weight: Annotated[Array, "channels"] = None
+    eps: float | None = None
+    seq_major: bool = False
+    q_out: Annotated[Queries, WRITTEN] = None
+    k_out: Annotated[Array, "batch kv_heads queries dim", WRITTEN] = None
+
+    @property
+    def name(self) -> str:
+        return "rope"
+
+    @property
+    def parts(self) -> list[tuple[Array, Array | None, Array | None]]:
+        """List the arrays to rotate, each with its weight and its destination."""
+        q, k = (self.q, self.q_weight, self.q_out), (self.k, self.k_weight, self.k_out)
+        return [q] if self.k is None else [q, k]
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.cos.shape or any(0 in x.shape for x, _, _ in self.parts)
+
+    @property
+    def results(self) -> list[Result]:
+        return [Result(x.shape, dtype_name(x), self.seq_major) for x, *_ in self.parts]
+
+    @property
+    def backward_rule(self) -> BackwardRule | None:
+        def undo(_: Results, douts: Results) -> RopeCall:
+            return self._replace(q=douts[0], inverse=not self.inverse)
+
+        return BackwardRule(undo, ("q",), True) if self.q_weight is None else None
+
+
+class AttentionCall(NamedTuple):
+    """Gives ``(out, lse)``; ``lse`` may be None unless ``return_lse`` is set.
+
+    With `indices`, a query sees only the keys in its slots. A negative index is an
+    unused slot. One of ``kv_len`` or more gives NaN in the rows that read it.
+    """
+
+    q: Queries
+    kv: KeyValues
+    scoring: Scoring
+    indices: Annotated[Array, "batch kv_heads? queries slots"] = None
+    sinks: Annotated[Array, "q_heads"] = None  # in the accumulation dtype, as lse is
+    return_lse: bool = False
+    unrounded: bool = False  # The result has the accumulation dtype instead of q's.
+    seq_major: bool = False
+    out: Annotated[Queries, WRITTEN] = None
+
+    @property
+    def name(self) -> str:
+        return "attention" if self.indices is None else "sparse_attention"
+
+    @property
+    def is_empty(self) -> bool:
+        return _any_empty(self.q, *self.kv, self.indices)
+
+    @property
+    def results(self) -> list[Result]:
+        rows, wide = self.q.shape[:-1], acc_dtype(self.q)
+        dtype = wide if self.unrounded else dtype_name(self.q)
+        out = Result((*rows, self.kv.value_dim), dtype, self.seq_major)
+        return [out, Result(rows, wide)]
+
+    @property
+    def backward_rule(self) -> BackwardRule | None:
+        def build(results: Results, douts: Results) -> BackwardCall:
+            (out, lse), (dout, dlse) = results, douts
+            return BackwardCall(*self[:3], out, dout, lse, dlse, False, self.seq_major)
+
+        return BackwardRule(build, ("q", "k", "v")) if self.indices is None else None
+
+
+class BackwardCall(NamedTuple):
+    """Gives ``(dq, dk, dv)``, typed like q, k and v."""
+
+    q: Queries
+    kv: KeyValues
+    scoring: Scoring
+    result: Queries  # the forward call's; in q's dtype or the accumulation dtype
+    dout: Queries  # likewise
+    lse: PerQuery  # in the accumulation dtype
+    dlse: PerQuery = None
+    unrounded: bool = False  # All three gradients have the accumulation dtype.
+    seq_major: bool = False
+
+    @property
+    def name(self) -> str:
+        return "attention_backward"
+
+    @property
+    def is_empty(self) -> bool:
+        return _any_empty(self.q, *self.kv)
+
+    @property
+    def results(self) -> list[Result]:
+        wide = acc_dtype(self.q)
+        return [
+            Result(x.shape, wide if self.unrounded else dtype_name(x), self.seq_major)
+            for x in (self.q, self.kv.k, self.kv.v)
+        ]
+
+    @property
+    def backward_rule(self) -> None:
+        return None
+
+
+class IndexerCall(NamedTuple):
+    """Gives ``(indices, scores)``; ``scores`` may be None unless it is asked for."""
+
+    q: Queries
+    kv: KeyValues  # It has no v, and kv_len fits int32.
+    scoring: Scoring  # It only hides keys: the scale is 1.
+    weights: PerQuery  # any float
+    top_k: int  # It may exceed kv_len.
+    return_scores: bool = False
+
+    @property
+    def name(self) -> str:
+        return "lightning_indexer"
+
+    @property
+    def is_empty(self) -> bool:
+        return _any_empty(self.q, self.kv.k) or self.top_k == 0
+
+    @property
+    def results(self) -> list[Result]:
+        *batch, _, q_len, _ = self.q.shape
+        shape = *batch, self.kv.kv_heads, q_len, self.top_k
+        return [Result(shape, "int32"), Result(shape, acc_dtype(self.q))]
+
+    @property
+    def backward_rule(self) -> None:
+        return None
+
+
+KeyedCall: TypeAlias = AttentionCall | BackwardCall | IndexerCall
+Call: TypeAlias = RopeCall | KeyedCall
+
+
+def _any_empty(*arrays: Array | None) -> bool:
+    return any(array is not None and 0 in array.shape for array in arrays)

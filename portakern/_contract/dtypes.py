@@ -1,0 +1,39 @@
+"""The dtypes that arrays may be stored in, and those that arithmetic runs in."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+Array: TypeAlias = Any
+"""An array of any library. The array API standard has no static type."""
+
+
+class Float(NamedTuple):
+    acc_dtype: str  # what sums run in when x or q is stored in this dtype
+    lowest: float  # the finite value at which a mask hides a key
+
+
+FLOATS = {
+    "float16": Float("float32", -65504.0),
+    "bfloat16": Float("float32", -3.3895313892515355e38),
+    "float32": Float("float32", -3.4028234663852886e38),
+    "float64": Float("float64", -1.7976931348623157e308),
+}
+INTEGERS = frozenset(f"{s}int{n}" for s in ("", "u") for n in (8, 16, 32, 64))
+
+# Keyed by type too: some libraries' dtypes hash like NumPy's and warn if compared.
+_names: dict[tuple[type, Any], str] = {}
+
+
+def dtype_name(array: Array) -> str:
+    """Name an array's dtype as NumPy would, whichever library it is from."""
+    dtype = array.dtype
+    key = type(dtype), dtype
+    try:
+        return dtype if type(dtype) is str else _names[key]
+    except KeyError:
+        name = getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
+        return _names.setdefault(key, name)
+
+
+def acc_dtype(array: Array) -> str:
+    """Name the dtype in which sums run when this array is ``x`` or ``q``."""
+    return FLOATS[dtype_name(array)].acc_dtype

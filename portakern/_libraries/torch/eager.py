@@ -1,0 +1,224 @@
+"""The part of the PyTorch adapter that runs tensors, unseen by autograd."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from itertools import zip_longest
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import _C
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.utils.dlpack import from_dlpack
+
+from portakern._contract.backend import DeclinedError
+from portakern._contract.calls import Call, Results
+from portakern._contract.dtypes import Array, dtype_name
+from portakern._contract.fields import destinations, map_fields
+from portakern._dispatch import Route
+from portakern._libraries.base import Library, device_footprint, import_cupy
+from portakern._libraries.torch.views import (
+    PLAIN,
+    as_numpy_views,
+    as_stored,
+    check_storage,
+    exchange,
+    from_numpy,
+    to_numpy,
+    unwrapped,
+    view_for_kernel,
+)
+
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
+
+
+class EagerTorch(Library):
+    def call_on_views(self, function: Any, arguments: Any, options: Any) -> Any:
+        # A plan's views and checks cost several times less on NumPy arrays.
+        backend = options.get("backend")
+        on_kernels = backend is None or (type(backend) is str and backend == "numba")
+        if not on_kernels or is_tracing() or is_transforming():
+            return None
+        out = options.get("out")
+        seen: Any = None if out is None else {}
+        try:
+            views = as_numpy_views(enumerate(arguments), [*arguments], seen)
+            lent = as_numpy_views(options.items(), {**options}, seen)
+        except (TypeError, RuntimeError):
+            return None  # The plan for tensors takes these, or says what is wrong.
+        results, adopt = function(*views, **lent), exchange().adopt
+        if out is not None:
+            return _give_back(adopt, results, out, lent["out"])
+        return tuple(map(adopt, results)) if type(results) is tuple else adopt(results)
+
+    def check(self, name: str, array: Array) -> Any:
+        if array.layout is not torch.strided or array.is_nested:
+            raise TypeError(
+                f"{name} must be a dense tensor, got a sparse or nested one"
+            )
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            raise TypeError(
+                f"{name} is being traced by torch.jit.trace, which would record the "
+                "result as a constant; use torch.export or torch.compile"
+            )
+        if not _has_memory(array):
+            return None  # Its shape may be symbolic.
+        if array.is_cpu:
+            check_storage(name, array)  # PyTorch's own operators would crash.
+        return array.device
+
+    def quietly(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # PyTorch does not warn, and cannot compile errstate.
+
+    def dtype(self, name: str, like: Array) -> Any:
+        if name == "float64" and not (like.is_cpu or like.is_cuda):
+            return None
+        return getattr(torch, name)
+
+    def from_host(self, array: NDArray[Any], like: Array) -> Array:
+        # Autograd would not notice if the caller changed a NumPy array that it saved.
+        saved = like.requires_grad and torch.is_grad_enabled()
+        tensor = from_numpy(np.require(array, None, ["C", "A", "W"]))
+        if like.is_cuda and not is_tracing():
+            # From memory that is not pinned, the copy would wait for the stream.
+            return tensor.pin_memory().to(like.device, non_blocking=True)
+        return tensor.to(like.device, copy=saved)
+
+    def host_view(self, array: Array) -> NDArray[Any] | None:
+        return to_numpy(array) if _has_memory(array) and array.is_cpu else None
+
+    def to_host(self, array: Array) -> NDArray[Any]:
+        return to_numpy(array.cpu())
+
+    def footprint(self, array: Array) -> NDArray[Any] | None:
+        if not _has_memory(array) or array.is_neg():
+            return None
+        if not (array.is_cpu or array.is_cuda):
+            return None
+        array = unwrapped(array)
+        size = array.element_size()
+        strides = tuple(size * step for step in array.stride())
+        return device_footprint(array.data_ptr(), tuple(array.shape), strides, size)
+
+    def check_writable(self, name: str, array: Array) -> None:
+        if array.requires_grad and array.is_leaf and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} must not be a leaf tensor that requires a gradient; "
+                "leave out out=, or call under torch.no_grad()"
+            )
+
+    def assign(self, out: Array, result: Array) -> None:
+        out.copy_(result)
+
+    def native_backend(self, array: Array) -> str:
+        if array.is_cpu:
+            return "numba"
+        if array.is_cuda:
+            return "cupy"
+        return "nki" if _is_neuron(array.device) else "portable"
+
+    def attempt(self, route: Route, call: Call, backend: str) -> Results:
+        if backend == "portable":
+            with without_autocast(call.q):
+                return route.execute(call, backend)
+        if is_transforming():
+            raise DeclinedError("torch.func and forward-mode autograd need array code")
+        self.check_reach(call.q, backend)
+        if backend == "numba":
+            return _lend(route, call, backend, view_for_kernel, exchange().adopt)
+        if backend == "cupy":
+            return _run_on_cuda(route, call)
+        return route.execute(call, backend)
+
+
+def without_autocast(like: Array) -> AbstractContextManager[Any]:
+    """Keep the sums of array code from running in half precision."""
+    if not torch.amp.is_autocast_available(like.device.type):
+        return nullcontext()
+    return torch.autocast(like.device.type, enabled=False)
+
+
+def is_tracing() -> bool:
+    """Say whether something is recording PyTorch's operators, and must see ours."""
+    return (
+        is_compiling()
+        or _C._len_torch_dispatch_stack() > 0
+        or _C._is_tracing()
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def is_transforming() -> bool:
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _has_memory(tensor: Array) -> bool:
+    if is_tracing() or is_transforming() or type(tensor) not in PLAIN:
+        return False
+    return not torch._is_functional_tensor(unwrapped(tensor))
+
+
+def _is_neuron(device: torch.device) -> bool:
+    if device.type != "xla":
+        return device.type == "neuron"
+    from torch_xla.core.xla_model import xla_device_kind
+
+    return str(xla_device_kind()).startswith("NC_")  # TPUs are XLA devices too.
+
+
+def _lend(
+    route: Route,
+    call: Call,
+    backend: str,
+    view: Callable[[Array], Array],
+    wrap: Callable[[Array], Array],
+) -> Results:
+    """Run a back end on views of the tensors in its own kind of array."""
+    lent = map_fields(lambda tensor, _: view(tensor), call)
+    outs = tuple(destinations(call)), destinations(lent)
+    results: Results = _give_back(wrap, route.execute(lent, backend), *outs)
+    return results
+
+
+def _give_back(
+    wrap: Callable[[Array], Array], results: Any, out: Any, lent_out: Any
+) -> Any:
+    """Turn results into tensors. Those written through a view are the caller's own."""
+    if type(results) is tuple:
+        places = (out, lent_out) if type(out) is tuple else ((out,), (lent_out,))
+        each = zip_longest(results, *(x[: len(results)] for x in places))
+        return tuple([_give_back(wrap, *items) for items in each])
+    if results is None:
+        return None
+    if results is not lent_out:
+        return wrap(results)
+    # Autograd refuses a saved tensor whose version has changed.
+    _C._increment_version((out,))
+    return out
+
+
+def _run_on_cuda(route: Route, call: Call) -> Results:
+    """Launch on PyTorch's current stream, so that neither side has to wait."""
+    cupy, device = import_cupy(), call.q.device
+
+    def view(tensor: Array) -> Array:
+        check_storage("a tensor", tensor)
+        return cupy.from_dlpack(as_stored(tensor))
+
+    stream = torch.cuda.current_stream(device)
+    with torch.cuda.device(device), cupy.cuda.Device(device.index):
+        if hasattr(stream, "__cuda_stream__"):
+            shared = cupy.cuda.Stream.from_external(stream)
+        else:
+            shared = cupy.cuda.ExternalStream(stream.cuda_stream)
+        with shared:
+            return _lend(route, call, "cupy", view, from_dlpack)
+
+
+# torch.compile can read the table of dtype names, but not add to it.
+for _dtype in vars(torch).values():
+    if isinstance(_dtype, torch.dtype):
+        dtype_name(SimpleNamespace(dtype=_dtype))

@@ -1,0 +1,1 @@
+"""Turn a public function into plans: one for each signature, made once and kept."""

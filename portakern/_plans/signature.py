@@ -1,0 +1,165 @@
+"""Find a call's plan by its *signature*, which is read off all of its arguments.
+
+A signature has two entries for each value: an array's shape and then its type, dtype
+and device, or else the value's type and the value itself.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy import ndarray
+
+from portakern._contract.key_range import FAR
+from portakern._libraries import BY_TYPE, NUMPY, find_library
+from portakern._libraries.numpy import as_numpy
+from portakern._plans.tape import Listed, MovingInt, Plan, Tape
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MOST_PLANS = 1024
+_PLAIN = frozenset({type(None), bool, int, float, str})
+# Their items are arguments. Any other list stands for an array.
+_SEQUENCES = ("window", "key_range", "out", "outs", "lses")
+_PAIRS = {name: (f"{name}[0]", f"{name}[1]") for name in _SEQUENCES}
+
+
+@lru_cache(maxsize=MOST_PLANS)
+def plans_for(*signature: object) -> list[Plan]:
+    """Return the list, empty at first, that holds a signature's plan."""
+    return []
+
+
+def planned(*moving: str, growing: bool = False) -> Callable[[Function], Function]:
+    """Run a function's body on stand-ins to record a plan, and from then on run that.
+
+    Signatures share a plan if they differ only in the ints named in `moving`, and with
+    `growing` in ``kv_len``. The body may then compare lengths, but must not keep them.
+    """
+
+    def decorate(body: Function) -> Function:
+        parameters = tuple(inspect.signature(body).parameters)
+
+        @wraps(body)
+        def call(*arguments: Any, **options: Any) -> Any:
+            if arguments and (kind := type(arguments[0])) is not ndarray:
+                results = BY_TYPE.get(kind, NUMPY).call_on_views(
+                    call, arguments, options
+                )
+                if results is not None:
+                    return results
+            values, signature = [*arguments, *options.values()], [body, *options]
+            names = None
+            for value in values:
+                kind = type(value)
+                if kind is ndarray:
+                    signature += value.shape, value.dtype
+                elif kind in _PLAIN:
+                    signature += kind, value
+                else:
+                    names = names or [*parameters[: len(arguments)], *options]
+                    at = (len(signature) - len(options)) // 2
+                    signature += _sign(signature, names, values, at)
+            plans = plans_for(*signature) if signature[0] else []
+            if not plans:
+                names = names or [*parameters[: len(arguments)], *options]
+                _loosen(signature, names, moving, growing, options.get("layout"))
+                shared = plans_for(*signature) if signature[0] else []
+                if not shared:
+                    tape, count = Tape(len(values)), len(arguments)
+                    given = _stand_ins(tape, names, values, moving)
+                    keywords = dict(zip(options, given[count:], strict=False))
+                    returned = body(*given[:count], **keywords)
+                    shared.append(tape.finish(returned, keep=bool(signature[0])))
+                plans[:] = shared
+            return plans[0](*values)
+
+        return cast(Function, call)
+
+    return decorate
+
+
+def _sign(signature: list[Any], names: list[str], values: list[Any], at: int) -> Any:
+    """Return a value's entries. Clear the first of all if the plan cannot be kept.
+
+    A sequence's items, and a converted value, join the end of the arguments.
+    """
+    name, value = names[at], values[at]
+    if _is_sequence(name, value):
+        count = len(value)
+        names += _PAIRS[name] if count == 2 else [f"{name}[{i}]" for i in range(count)]
+        values += value
+        return tuple, count
+    if (library := _library_of(value)) is not None:
+        if (place := library.check(name, value)) is not None:
+            return value.shape, (type(value), value.dtype, place)
+    elif (converted := _converted(value)) is not value:
+        names.append(name)
+        values.append(converted)
+        return list, None
+    elif isinstance(value, np.generic):  # Any other object may change.
+        return type(value), value
+    signature[0] = None
+    return None, None
+
+
+def _loosen(
+    signature: list[Any], names: list[str], moving: Any, growing: bool, layout: object
+) -> None:
+    """Blank what moves. A ``kv_len`` of 0, 1 or past int32 stays, as mismatches do."""
+    kv_len, at = None, len(signature) - 2 * len(names)
+    for name in names:
+        if name in moving and signature[at] is int and _moves(signature[at + 1]):
+            signature[at + 1] = ...
+        elif (
+            growing and name in ("k", "v", "mask") and isinstance(signature[at], tuple)
+        ):
+            shape = list(signature[at])
+            seq_major = len(shape) > 2 and str(layout) == "bshd"
+            axis = len(shape) - (1 if name == "mask" else 3 if seq_major else 2)
+            if axis >= 0 and type(size := shape[axis]) is int and 1 < size < 2**31:
+                kv_len = kv_len or size
+                shape[axis] = ... if size == kv_len else size
+                signature[at] = tuple(shape)
+        at += 2
+
+
+def _moves(value: object) -> bool:
+    return type(value) is int and -FAR < value < FAR
+
+
+def _is_sequence(name: str, value: object) -> bool:
+    if name not in _PAIRS or isinstance(value, str):
+        return False
+    return type(value) is tuple or isinstance(value, Sequence)
+
+
+def _library_of(value: object) -> Any:
+    return None if isinstance(value, np.generic) else find_library(value)
+
+
+def _converted(value: Any) -> Any:
+    if isinstance(value, (list, tuple, range)):
+        # Whether a list may be given here, and what is wrong with it, the body says.
+        with suppress(RuntimeError, TypeError, ValueError):
+            return as_numpy("a list", value).view(Listed)
+    return int(value) if isinstance(value, np.integer) else value
+
+
+def _stand_ins(
+    tape: Tape, names: list[str], values: list[Any], moving: Collection[str]
+) -> list[Any]:
+    found: dict[str, Any] = {}
+    for index in reversed(range(len(names))):  # What joined later is needed first.
+        name, value = names[index], values[index]
+        if _is_sequence(name, value):
+            value = tuple([found[f"{name}[{i}]"] for i in range(len(value))])
+        elif name in moving and _moves(value):
+            value = MovingInt(tape, index)
+        elif type(value) not in _PLAIN and (library := _library_of(value)) is not None:
+            value = tape.array(name, index, value, library)
+        found.setdefault(name, value)
+    return [found[name] for name in names]
