@@ -50,7 +50,12 @@ def check_sinks(frame: Frame, sinks: Any) -> Operand | None:
 
 
 def lower_scoring(
-    frame: Frame, kv: KeyValues, keys: KeyRange, scale: Any, softcap: Any, mask: Any
+    frame: Frame,
+    kv: KeyValues,
+    keys: KeyRange,
+    scale: Any,
+    softcap: Any = None,
+    mask: Any = None,
 ) -> Scoring:
     return Scoring(
         apply(softmax_scale, scale, frame.lead.shape[-1], frame.acc_dtype),

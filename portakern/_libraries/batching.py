@@ -59,7 +59,7 @@ def _run(library: Library, runs: Sequence[Run], call: Call) -> Results:
     arrays = [x for name, x in arrays_of(call).items() if _has_batch(fields[name])]
     if all(_folds_freely(library, array, batch) for array in arrays):
         part = _map_batches(partial(_fold, library, batch), call)
-        parts = [runs[len(batch) - 1](part)]
+        axis, parts = 0, [runs[len(batch) - 1](part)]
     else:
         axis = batch.index(min(size for size in batch if size > 1))
         parts = []

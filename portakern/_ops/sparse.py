@@ -57,7 +57,7 @@ def sparse_attention(
     frame = Frame("q", q, layout, min_rank=3)
     kv = check_key_values(frame, k, v)
     indices = _check_indices(frame, kv, indices)
-    scoring = lower_scoring(frame, kv, KeyRange(), scale, None, None)
+    scoring = lower_scoring(frame, kv, KeyRange(), scale)
     call = AttentionCall(frame.lead, kv, scoring, indices)
     return attend(frame, call, sinks, return_lse, out, backend)
 

@@ -13,6 +13,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy import ndarray
 
+from portakern._contract.calls import KeyValues
+from portakern._contract.fields import FIELDS
 from portakern._contract.key_range import FAR
 from portakern._libraries import BY_TYPE, NUMPY, find_library
 from portakern._libraries.numpy import as_numpy
@@ -25,6 +27,13 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 # Their items are arguments. Any other list stands for an array.
 _SEQUENCES = ("window", "key_range", "out", "outs", "lses")
 _PAIRS = {name: (f"{name}[0]", f"{name}[1]") for name in _SEQUENCES}
+# Where kv_len is in the arguments that share the name of a field with that axis.
+_KEY_AXES = {
+    name: field.axes.index("keys") - len(field.axes)
+    for fields in FIELDS.values()
+    for name, field in fields.items()
+    if "keys" in field.axes
+}
 
 
 @lru_cache(maxsize=MOST_PLANS)
@@ -114,12 +123,11 @@ def _loosen(
     for name in names:
         if name in moving and signature[at] is int and _moves(signature[at + 1]):
             signature[at + 1] = ...
-        elif (
-            growing and name in ("k", "v", "mask") and isinstance(signature[at], tuple)
-        ):
+        elif growing and name in _KEY_AXES and isinstance(signature[at], tuple):
             shape = list(signature[at])
-            seq_major = len(shape) > 2 and str(layout) == "bshd"
-            axis = len(shape) - (1 if name == "mask" else 3 if seq_major else 2)
+            axis = len(shape) + _KEY_AXES[name]
+            if name in KeyValues._fields and axis and str(layout) == "bshd":
+                axis -= 1
             if axis >= 0 and type(size := shape[axis]) is int and 1 < size < 2**31:
                 kv_len = kv_len or size
                 shape[axis] = ... if size == kv_len else size

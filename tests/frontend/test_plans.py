@@ -96,6 +96,24 @@ def test_no_change_to_one_argument_meets_the_wrong_plan(function, name):
         assert [outcome(function, given) for given in calls[order]] == expected[order]
 
 
+@pytest.mark.parametrize(
+    "function", [x for x in FUNCTIONS if "k" in arguments.parameters(x)]
+)
+def test_no_option_lets_a_shorter_cache_meet_the_wrong_plan(function):
+    """An option may have an entry for each key, or merely as many entries."""
+    for given in arguments.every_call(function):
+        axis = -3 if given["layout"] == "bshd" else -2
+        cache = {n: np.delete(given[n], 0, axis) for n in "kv" if n in given}
+        shorter = {
+            n: x[..., 1:] for n, x in given.items() if type(x) is np.ndarray and x.ndim
+        }
+        for change in [{}, *({name: x} for name, x in shorter.items())]:
+            outcome(function, given)
+            with planning_anew():
+                expected = outcome(function, given | change | cache)
+            assert outcome(function, given | change | cache) == expected
+
+
 def test_a_keyword_only_argument_by_position_is_still_refused(rng):
     pk.attention(*qkv(rng), causal=True)
     with pytest.raises(TypeError, match="3 positional"):

@@ -1,5 +1,6 @@
 """What is special to PyTorch. The shared suite checks the values."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import portakern as pk
-from tests.support import cases, differentiable, oracle
+from tests.support import arguments, cases, differentiable, oracle
 from tests.support.accuracy import assert_rows_close, tolerance
 from tests.support.cases import SMALL, Shape, normal, qkv, tables
 from tests.support.checks import assert_gradients
@@ -240,6 +241,34 @@ def test_compile_captures_one_graph(rng, name):
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     expected = results_and_gradients(function, inputs)
     torch.testing.assert_close(results_and_gradients(compiled, inputs), expected)
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("function", arguments.FUNCTIONS)
+def test_compile_follows_every_parameter(function):
+    def as_tensors(value):
+        if type(value) is np.ndarray:
+            return torch.tensor(value)
+        return (
+            type(value)(map(as_tensors, value))
+            if isinstance(value, list | tuple)
+            else value
+        )
+
+    given = arguments.good_arguments(function)
+    for name in given.keys() - {"rotary_dim", "offset"}:  # These would not fit.
+        given[name] = arguments.other_values(function, name)[0]
+    given = {name: as_tensors(value) for name, value in given.items()}
+    compiled = torch.compile(function, fullgraph=True, backend="eager")
+    torch.testing.assert_close(copy.deepcopy(compiled(**given)), function(**given))
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("batch", [(), (3, 2)], ids=str)
+def test_compile_with_any_batch_axes(rng, batch):
+    (x,) = tensors([normal(rng, (*batch, 2, 3, 8))])
+    compiled = torch.compile(self_attention, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), self_attention(x))
 
 
 @pytest.mark.usefixtures("compiler")
