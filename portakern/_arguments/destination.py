@@ -37,7 +37,8 @@ class Destination:
                 f"{name} must have shape {frame.caller_shape(shape)}, got {array.shape}"
             )
         own = arguments.get(own_input)
-        inputs = [x for n, x in arguments.items() if n[:3] != "out" and x is not own]
+        others = (own_input, "out", "out[0]", "out[1]")
+        inputs = [x for argument, x in arguments.items() if argument not in others]
         self.view = frame.enter(array).then(
             _if_safe, frame.library, name, self._given, array, own, *inputs
         )

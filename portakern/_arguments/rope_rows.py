@@ -32,7 +32,9 @@ def lower_rope(
             "positions and offset need tables of shape (rows, rotary_dim / 2), but "
             f"cos has shape {cos.shape}, which gives each token its own row"
         )
-        apply(_refuse_offset, offset if positions is None else None, message)
+        if positions is not None:
+            raise ValueError(message)
+        apply(_refuse_offset, offset, message)
         _check_length(frame, "cos", cos.shape[-2], seq)
         frame.per_batch("cos", cos, *cos.shape[-2:])
         return call

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from array_api_compat import array_namespace, device, is_jax_array
+from array_api_compat import array_namespace
 
 from portakern._contract.calls import KeyedCall
 from portakern._contract.dtypes import Array, dtype_name
@@ -86,7 +86,9 @@ def bounds_of(call: KeyedCall) -> tuple[Array | None, Array | None]:
 
 def count_from(xp: Any, firsts: Array, shift: int, count: int, size: int) -> Array:
     """Add ``shift + arange(count)``. A result outside ``[0, size)`` stays outside."""
-    steps = xp.arange(count, device=None if is_jax_array(firsts) else device(firsts))
+    # JAX moves constants to where they are used, even across several devices.
+    device = None if xp.__name__ == "jax.numpy" else getattr(firsts, "device", None)
+    steps = xp.arange(count, device=device)
     return shift_and_clip(xp, firsts, shift, -count, size) + steps
 
 

@@ -27,7 +27,7 @@ BY_TYPE: dict[type, Library] = {}
 
 def library_of(name: str, array: Array) -> Library:
     """Return the adapter for the argument `name`, which must be an array."""
-    library = BY_TYPE.get(type(array)) or find_library(array)
+    library = find_library(array)
     if library is None:
         raise TypeError(
             f"{name} must be an array, got {type(array).__name__}; "

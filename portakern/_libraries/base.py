@@ -19,6 +19,7 @@ from portakern._contract.fields import map_fields, without_out
 from portakern._dispatch import Route, load
 from portakern._portable.softmax import merge
 
+SCALARS = frozenset({type(None), bool, int, float, str})
 _DLPACK_CPU = 1
 
 

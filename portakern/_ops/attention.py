@@ -5,9 +5,7 @@ from typing import Any
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
 from portakern._arguments.operands import attend, check_key_values, lower_scoring
-from portakern._contract.calls import (
-    AttentionCall,
-)
+from portakern._contract.calls import AttentionCall
 from portakern._contract.dtypes import Array
 from portakern._plans.signature import planned
 

@@ -5,9 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from portakern._arguments.frame import Frame, Layout
-from portakern._arguments.operands import (
-    check_sinks,
-)
+from portakern._arguments.operands import check_sinks
 from portakern._contract.dtypes import Array
 from portakern._plans.signature import planned
 from portakern._plans.tape import Operand, apply, type_name

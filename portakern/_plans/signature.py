@@ -7,6 +7,7 @@ and device, or else the value's type and the value itself.
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from enum import Enum
 from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
@@ -17,13 +18,13 @@ from portakern._contract.calls import KeyValues
 from portakern._contract.fields import FIELDS
 from portakern._contract.key_range import FAR
 from portakern._libraries import BY_TYPE, NUMPY, find_library
+from portakern._libraries.base import SCALARS
 from portakern._libraries.numpy import as_numpy
 from portakern._plans.tape import Listed, MovingInt, Plan, Tape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MOST_PLANS = 1024
-_PLAIN = frozenset({type(None), bool, int, float, str})
 # Their items are arguments. Any other list stands for an array.
 _SEQUENCES = ("window", "key_range", "out", "outs", "lses")
 _PAIRS = {name: (f"{name}[0]", f"{name}[1]") for name in _SEQUENCES}
@@ -61,28 +62,30 @@ def planned(*moving: str, growing: bool = False) -> Callable[[Function], Functio
                 if results is not None:
                     return results
             values, signature = [*arguments, *options.values()], [body, *options]
-            names = None
+            names, keep = None, True
             for value in values:
                 kind = type(value)
                 if kind is ndarray:
                     signature += value.shape, value.dtype
-                elif kind in _PLAIN:
+                elif kind in SCALARS:
                     signature += kind, value
                 else:
                     names = names or [*parameters[: len(arguments)], *options]
-                    at = (len(signature) - len(options)) // 2
-                    signature += _sign(signature, names, values, at)
-            plans = plans_for(*signature) if signature[0] else []
+                    signed = (len(signature) - 1 - len(options)) // 2
+                    entries = _sign(names, values, signed)
+                    signature += entries or (None, None)
+                    keep = keep and entries is not None
+            plans = plans_for(*signature) if keep else []
             if not plans:
                 names = names or [*parameters[: len(arguments)], *options]
                 _loosen(signature, names, moving, growing, options.get("layout"))
-                shared = plans_for(*signature) if signature[0] else []
+                shared = plans_for(*signature) if keep else []
                 if not shared:
                     tape, count = Tape(len(values)), len(arguments)
                     given = _stand_ins(tape, names, values, moving)
                     keywords = dict(zip(options, given[count:], strict=False))
                     returned = body(*given[:count], **keywords)
-                    shared.append(tape.finish(returned, keep=bool(signature[0])))
+                    shared.append(tape.finish(returned, keep))
                 plans[:] = shared
             return plans[0](*values)
 
@@ -91,8 +94,8 @@ def planned(*moving: str, growing: bool = False) -> Callable[[Function], Functio
     return decorate
 
 
-def _sign(signature: list[Any], names: list[str], values: list[Any], at: int) -> Any:
-    """Return a value's entries. Clear the first of all if the plan cannot be kept.
+def _sign(names: list[str], values: list[Any], at: int) -> Any:
+    """Return a value's two entries, or None if no plan for it may be kept.
 
     A sequence's items, and a converted value, join the end of the arguments.
     """
@@ -105,28 +108,28 @@ def _sign(signature: list[Any], names: list[str], values: list[Any], at: int) ->
     if (library := _library_of(value)) is not None:
         if (place := library.check(name, value)) is not None:
             return value.shape, (type(value), value.dtype, place)
-    elif (converted := _converted(value)) is not value:
+    elif name not in _PAIRS and (converted := _converted(value)) is not value:
         names.append(name)
         values.append(converted)
         return list, None
-    elif isinstance(value, np.generic):  # Any other object may change.
+    elif isinstance(value, (np.generic, Enum)):  # Any other object may change.
         return type(value), value
-    signature[0] = None
-    return None, None
+    return None
 
 
 def _loosen(
     signature: list[Any], names: list[str], moving: Any, growing: bool, layout: object
 ) -> None:
-    """Blank what moves. A ``kv_len`` of 0, 1 or past int32 stays, as mismatches do."""
+    """Blank what moves. Keep lengths that disagree, and those of 0, 1 or past int32."""
     kv_len, at = None, len(signature) - 2 * len(names)
+    seq_major = isinstance(layout, str) and layout == "bshd"
     for name in names:
         if name in moving and signature[at] is int and _moves(signature[at + 1]):
             signature[at + 1] = ...
         elif growing and name in _KEY_AXES and isinstance(signature[at], tuple):
             shape = list(signature[at])
             axis = len(shape) + _KEY_AXES[name]
-            if name in KeyValues._fields and axis and str(layout) == "bshd":
+            if name in KeyValues._fields and axis and seq_major:
                 axis -= 1
             if axis >= 0 and type(size := shape[axis]) is int and 1 < size < 2**31:
                 kv_len = kv_len or size
@@ -140,9 +143,8 @@ def _moves(value: object) -> bool:
 
 
 def _is_sequence(name: str, value: object) -> bool:
-    if name not in _PAIRS or isinstance(value, str):
-        return False
-    return type(value) is tuple or isinstance(value, Sequence)
+    kinds = Sequence if name in ("outs", "lses") else (tuple, list)
+    return name in _PAIRS and isinstance(value, kinds)
 
 
 def _library_of(value: object) -> Any:
@@ -167,7 +169,7 @@ def _stand_ins(
             value = tuple([found[f"{name}[{i}]"] for i in range(len(value))])
         elif name in moving and _moves(value):
             value = MovingInt(tape, index)
-        elif type(value) not in _PLAIN and (library := _library_of(value)) is not None:
+        elif type(value) not in SCALARS and (library := _library_of(value)) is not None:
             value = tape.array(name, index, value, library)
         found.setdefault(name, value)
     return [found[name] for name in names]

@@ -39,7 +39,7 @@ class Operand(Value):
     kind: type  # of what the caller gave
 
     def __repr__(self) -> str:
-        return f"a {self.kind.__name__} of shape {self.shape}"
+        return f"{self.kind.__name__} of shape {self.shape}"
 
     @property
     def ndim(self) -> int:

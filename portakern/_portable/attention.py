@@ -5,7 +5,7 @@ from functools import partial
 from portakern._contract.calls import AttentionCall, Results
 from portakern._portable.blocks import Block, plan_tiles, take
 from portakern._portable.scores import Scorer, Tile
-from portakern._portable.softmax import RunningSoftmax, head_column
+from portakern._portable.softmax import head_column
 
 
 def run(call: AttentionCall) -> Results:
@@ -17,7 +17,7 @@ def _attend(
     space: Scorer, call: AttentionCall, block: Block, kv_heads: slice
 ) -> Results:
     q = space.widen(take(call.q, *block))
-    softmax = RunningSoftmax(space, (*q.shape[:-1], call.kv.value_dim))
+    softmax = space.softmax(q, call.kv.value_dim)
     for keys in space.key_blocks(block.queries):
         k, v = (take(x, block.rows, kv_heads, keys) for x in call.kv)
         tile = Tile(space, block, keys, q, k)

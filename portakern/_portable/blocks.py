@@ -10,6 +10,7 @@ import numpy as np
 from portakern._contract.backend import Operation
 from portakern._contract.calls import Call, KeyedCall, Results
 from portakern._contract.dtypes import Array, acc_dtype
+from portakern._portable.softmax import RunningSoftmax
 
 BLOCK_ELEMENTS = 1 << 20
 KEY_BLOCK = 1024
@@ -44,8 +45,8 @@ class Block(NamedTuple):
 class Workspace:
     """The namespace, device and accumulation dtype that a call computes in."""
 
-    def __init__(self, like: Array, xp: Any = None) -> None:
-        self.xp = array_api_compat.array_namespace(like) if xp is None else xp
+    def __init__(self, like: Array) -> None:
+        self.xp = array_api_compat.array_namespace(like)
         # JAX moves constants to where they are used, even across several devices.
         follows = array_api_compat.is_jax_array(like)
         self.device = None if follows else array_api_compat.device(like)
@@ -60,6 +61,10 @@ class Workspace:
     def full(self, shape: tuple[int, ...], value: float, dtype: Any = None) -> Array:
         dtype = self.dtype if dtype is None else dtype
         return self.xp.full(shape, value, dtype=dtype, device=self.device)
+
+    def softmax(self, q: Array, value_dim: int) -> RunningSoftmax:
+        zeros = (self.full((*q.shape[:-1], width), 0.0) for width in (value_dim, 1))
+        return RunningSoftmax(self.xp, *zeros)
 
     def arange(self, run: slice) -> Array:
         return self.xp.arange(run.start, run.stop, device=self.device)

@@ -5,13 +5,7 @@ from math import inf
 
 from portakern._contract.calls import IndexerCall, Results
 from portakern._contract.dtypes import Array
-from portakern._portable.blocks import (
-    Block,
-    Workspace,
-    fitting,
-    plan_tiles,
-    take,
-)
+from portakern._portable.blocks import Block, Workspace, fitting, plan_tiles, take
 from portakern._portable.scores import Scorer
 
 

@@ -5,16 +5,14 @@ from math import inf
 from typing import Any
 
 from portakern._contract.dtypes import Array
-from portakern._portable.blocks import Workspace
 
 
 class RunningSoftmax:
     """Sums relative to the highest logit so far. All keep a last axis."""
 
-    def __init__(self, space: Workspace, shape: tuple[int, ...]) -> None:
-        self.xp, self.weighted = space.xp, space.full(shape, 0.0)
-        self.row_sum = space.full((*shape[:-1], 1), 0.0)
-        self.row_max = self.row_sum - inf
+    def __init__(self, xp: Any, zeros: Array, zero_column: Array) -> None:
+        self.xp, self.weighted = xp, zeros
+        self.row_max, self.row_sum = zero_column - inf, zero_column
 
     def add(self, logits: Array, weigh: Callable[[Array], Array]) -> None:
         """Take in more logits. `weigh` sums their values, given their weights."""
@@ -55,11 +53,11 @@ def merge(
     xp: Any, outs: Sequence[Array], lses: Sequence[Array], sinks: Array | None
 ) -> tuple[Array, Array]:
     """Join partial results: each acts as one key whose logit is its ``lse``."""
-    space = Workspace(outs[0], xp)
-    softmax = RunningSoftmax(space, tuple(outs[0].shape))
+    zeros = xp.zeros_like(outs[0], dtype=lses[0].dtype)
+    softmax = RunningSoftmax(xp, zeros, xp.zeros_like(lses[0][..., None]))
     for out, lse in zip(outs, lses, strict=True):
         logit = lse[..., None]
-        value = xp.where(logit == -inf, 0.0, space.widen(out))
+        value = xp.where(logit == -inf, 0.0, xp.astype(out, lse.dtype, copy=False))
         softmax.add(logit, value.__mul__)
     out, lse = softmax.finish(head_column(sinks))
-    return space.narrow(out, outs[0]), lse
+    return xp.astype(out, outs[0].dtype, copy=False), lse

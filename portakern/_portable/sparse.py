@@ -35,7 +35,7 @@ def _attend(
     k, v = (take(x, block.rows, kv_heads) for x in call.kv)
     indices = take(call.indices, block.rows, kv_heads, block.queries)
     indices = xp.broadcast_to(indices, (*k.shape[:2], *indices.shape[2:]))
-    softmax = RunningSoftmax(space, (*q.shape[:-1], v.shape[3]))
+    softmax = space.softmax(q, call.kv.value_dim)
     if indices.shape[3]:
         for run in runs(indices.shape[3], KEY_BLOCK):
             _add_keys(space, softmax, q, k, v, indices[..., run])

@@ -78,6 +78,7 @@ RANGES = [
     ({"q_offset": ints(3)}, ValueError, r"q_offset must have shape \(2,\)"),
     ({"q_offset": [0, 2**70]}, TypeError, "q_offset must hold numbers that fit"),
     ({"key_range": 3}, TypeError, "key_range must be a pair"),
+    ({"key_range": range(2, 4)}, TypeError, "key_range must be a pair .* got range"),
     ({"key_range": (0, 1, 2)}, ValueError, "key_range must be a pair"),
     ({"key_range": (ints(2), None)}, ValueError, r"key_range\[0\] must have shape"),
     ({"key_range": (0, ints(3))}, ValueError, r"key_range\[1\] must have shape"),
@@ -88,6 +89,7 @@ WINDOWS = [
     ({"window": 3}, ValueError, "window=3 is ambiguous"),
     ({"window": (-1, 0)}, ValueError, "window must not be negative.*None"),
     ({"window": (1.5, 0)}, TypeError, r"window\[0\] must be an int"),
+    ({"window": b"ab"}, TypeError, "window must be a pair .* got bytes"),
     ({"window": (1,)}, ValueError, "window must be a pair"),
 ]
 SCORES = [

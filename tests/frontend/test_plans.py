@@ -1,6 +1,7 @@
 """The plan cache: what shares a plan, what never does, and what the cache holds."""
 
 import copy
+import enum
 import gc
 import inspect
 import sys
@@ -118,6 +119,15 @@ def test_a_keyword_only_argument_by_position_is_still_refused(rng):
     pk.attention(*qkv(rng), causal=True)
     with pytest.raises(TypeError, match="3 positional"):
         pk.attention(*qkv(rng), True)
+
+
+def test_a_layout_may_be_an_enum(rng):
+    layouts = enum.Enum("Layouts", {"bshd": "bshd"}, type=str)
+    q, k, v = qkv(rng, Shape((), 4, 2, 3, 5), layout="bshd")
+    pk.attention(q, k, v, layout=layouts.bshd)
+    with no_new_plans():
+        out = pk.attention(q, k[1:], v[1:], layout=layouts.bshd)
+    np.testing.assert_array_equal(out, pk.attention(q, k[1:], v[1:], layout="bshd"))
 
 
 def test_an_object_that_may_change_is_read_at_every_call(rng):

@@ -18,7 +18,7 @@ from portakern._libraries.torch.eager import (
     without_autocast,
 )
 from portakern._libraries.torch.encoding import decode, encode
-from portakern._libraries.torch.views import PLAIN
+from portakern._libraries.torch.views import ORDINARY
 
 
 class TorchLibrary(EagerTorch):
@@ -38,7 +38,9 @@ LIBRARY = TorchLibrary(array_api_compat.torch)
 
 def _is_recorded(call: Call) -> bool:
     recording, tensors = torch.is_grad_enabled(), arrays_of(call).values()
-    return any(type(x) not in PLAIN or (recording and x.requires_grad) for x in tensors)
+    return any(
+        type(x) not in ORDINARY or (recording and x.requires_grad) for x in tensors
+    )
 
 
 # A CUDA graph may hold only PyTorch's memory, and the kernels use CuPy's.

@@ -21,7 +21,7 @@ from portakern._contract.fields import destinations, map_fields
 from portakern._dispatch import Route
 from portakern._libraries.base import Library, device_footprint, import_cupy
 from portakern._libraries.torch.views import (
-    PLAIN,
+    ORDINARY,
     as_numpy_views,
     as_stored,
     check_storage,
@@ -156,7 +156,7 @@ def is_transforming() -> bool:
 
 
 def _has_memory(tensor: Array) -> bool:
-    if is_tracing() or is_transforming() or type(tensor) not in PLAIN:
+    if is_tracing() or is_transforming() or type(tensor) not in ORDINARY:
         return False
     return not torch._is_functional_tensor(unwrapped(tensor))
 

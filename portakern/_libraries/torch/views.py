@@ -18,10 +18,10 @@ from torch._C._functorch import is_gradtrackingtensor
 from portakern._contract.backend import DeclinedError, Exchange
 from portakern._contract.dtypes import Array, dtype_name
 from portakern._dispatch import load
+from portakern._libraries.base import SCALARS
 from portakern._libraries.numpy import numpy_dtype
 
-PLAIN = (torch.Tensor, torch.nn.Parameter)
-_SCALARS = frozenset({type(None), bool, int, float, str})
+ORDINARY = (torch.Tensor, torch.nn.Parameter)  # A subclass may do anything.
 
 
 def as_stored(tensor: Array) -> Array:
@@ -86,12 +86,12 @@ def as_numpy_views(pairs: Iterable[tuple[Any, Any]], into: Any, seen: Any) -> An
     """
     for key, value in pairs:
         kind = type(value)
-        if kind in _SCALARS:
+        if kind in SCALARS:
             continue
         if kind is tuple:
             into[key] = tuple(as_numpy_views(enumerate(value), [*value], seen))
             continue
-        if kind not in PLAIN or not value.is_cpu or value.is_neg():
+        if kind not in ORDINARY or not value.is_cpu or value.is_neg():
             raise TypeError
         if value.requires_grad and torch.is_grad_enabled():
             raise TypeError

@@ -326,6 +326,38 @@ def test_a_bad_position_under_compile_gives_nan(rng):
     assert out.isnan().all(-1).tolist() == [True, False]
 
 
+def test_compiling_gives_no_warning(python):
+    python("""
+        import warnings, torch, portakern as pk
+        x, offset = torch.ones(2, 4), torch.tensor(1)
+
+        def merged(x):
+            options = {"window": (2**40, 0), "q_offset": offset, "return_lse": True}
+            part = pk.attention(x, x, x, **options)
+            return pk.merge_attention(*zip(part, part))
+
+        with warnings.catch_warnings(record=True) as caught:
+            torch.compile(merged, fullgraph=True, backend="eager")(x)
+        assert not [x for x in caught if x.category is UserWarning], caught[0].message
+    """)
+
+
+def test_distributed_tensors_can_be_merged(python):
+    python("""
+        import torch, torch.distributed as dist, portakern as pk
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+        mesh = init_device_mesh("cpu", (1,))
+        whole = torch.ones(2, 3, 4), torch.ones(2, 3)
+        out, lse = (DTensor.from_local(x, mesh, [Shard(0)]) for x in whole)
+        merged, _ = pk.merge_attention([out, out], [lse, lse])
+        assert merged.to_local().equal(whole[0])
+        dist.destroy_process_group()
+    """)
+
+
 def test_compile_as_the_first_use(python):
     python("""
         import torch, portakern as pk
