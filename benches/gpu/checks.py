@@ -19,6 +19,7 @@ from typing import Any
 ROOT = Path(__file__).parents[2]
 
 _KERNEL_TESTS = "tests/backends/cupy/test_kernels.py"
+_INDEX_TESTS = "tests/backends/cupy/test_index_arrays.py"
 _STREAM_TESTS = "tests/backends/cupy/test_hardware.py"
 # These take `target` too, but import what a GPU machine need not have.
 LEFT_OUT = ("tests/integrations/test_deepseek.py",)
@@ -38,7 +39,7 @@ def suite_files() -> list[str]:
     shared = [name for name in names if name not in LEFT_OUT]
     if not shared:
         raise SystemExit(f"no test under {ROOT / 'tests'} takes the `target` fixture")
-    return [_existing(_KERNEL_TESTS), *shared]
+    return [_existing(_KERNEL_TESTS), _existing(_INDEX_TESTS), *shared]
 
 
 def _takes_target(path: Path) -> bool:

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import portakern as pk
+from portakern._contract.fields import arrays_of
+from portakern._contract.key_range import band_of
 from tests.support.spies import spy_on
 
 
@@ -31,4 +33,5 @@ def test_scalar_options_make_no_array():
     x = np.zeros((9, 4), np.float32)
     with spy_on("numba") as calls:
         pk.attention(x, x, x, causal=True, window=(2, 5), q_offset=1, key_range=(1, 99))
-    assert calls[0].scoring.keys == (-1, 2, 1, 9, None, None)
+    assert arrays_of(calls[0]).keys() == {"q", "k", "v"}
+    assert band_of(calls[0])[:4] == (-1, 2, 1, 9)
