@@ -12,11 +12,12 @@ import pytest
 import torch
 
 import portakern as pk
+from portakern._libraries.torch.encoding import FORMAT
 from tests.libraries.torch.saved import replay
 from tests.support.spies import spy_on
 
 SAVED = Path(__file__).parent / "saved"
-FORMATS = ["format1"]
+FORMATS = ["format1", "format2"]
 # The calls that one run makes to the Numba back end, and to the portable one.
 CALLS = {
     "rope": (6, 0),
@@ -51,6 +52,7 @@ def saved(request):
 
 
 def test_the_files_are_exactly_those_expected():
+    assert FORMATS[-1] == f"format{FORMAT}"
     assert sorted(SAVED.glob("format*/*")) == sorted(FILES)
 
 
@@ -77,7 +79,8 @@ def test_in_a_fresh_process(python):
         from pathlib import Path
         import torch
         import portakern as pk
-        from tests.libraries.torch.saved import replay
+        from portakern._libraries.torch.encoding import FORMAT
+from tests.libraries.torch.saved import replay
 
         warnings.simplefilter("error", pk.FallbackWarning)
         pk.rope(torch.ones(1, 2), torch.ones(1, 1), torch.ones(1, 1))
