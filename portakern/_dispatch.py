@@ -100,12 +100,14 @@ class Route:
         self,
         call: Call,
         native: str = "numba",
-        attempt: Callable[["Route", Call, str], Results] = execute,
+        attempt: Callable[["Route", Call, str], Results] | None = None,
     ) -> Results:
         """Attempt the requested back end, or else the native and the portable one."""
         name = self.requested or native
         try:
-            return attempt(self, call, name)
+            if attempt is None and name in self._prepared:
+                return self._prepared[name](call)
+            return (attempt or Route.execute)(self, call, name)
         except DeclinedError as reason:
             message = f"the {name} back end cannot run {call.name}: {reason}"
         if self.requested:
@@ -114,7 +116,7 @@ class Route:
             text = f"{message}. Using the slower portable back end."
             warnings.warn(text, FallbackWarning, stacklevel=_caller_level())
             _reported.add(message)
-        return attempt(self, call, "portable")
+        return (attempt or Route.execute)(self, call, "portable")
 
 
 def _caller_level() -> int:

@@ -19,7 +19,10 @@ from typing import Any
 ROOT = Path(__file__).parents[2]
 
 _KERNEL_TESTS = "tests/backends/cupy/test_kernels.py"
-_INDEX_TESTS = "tests/backends/cupy/test_index_arrays.py"
+_LAUNCH_TESTS = (
+    "tests/backends/cupy/test_index_arrays.py",
+    "tests/backends/cupy/test_prepared.py",
+)
 _STREAM_TESTS = "tests/backends/cupy/test_hardware.py"
 # These take `target` too, but import what a GPU machine need not have.
 LEFT_OUT = ("tests/integrations/test_deepseek.py",)
@@ -39,7 +42,7 @@ def suite_files() -> list[str]:
     shared = [name for name in names if name not in LEFT_OUT]
     if not shared:
         raise SystemExit(f"no test under {ROOT / 'tests'} takes the `target` fixture")
-    return [_existing(_KERNEL_TESTS), _existing(_INDEX_TESTS), *shared]
+    return [_existing(_KERNEL_TESTS), *map(_existing, _LAUNCH_TESTS), *shared]
 
 
 def _takes_target(path: Path) -> bool:

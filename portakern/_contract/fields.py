@@ -1,12 +1,11 @@
 """Read and rebuild call records by the names of their fields, at any depth."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from portakern._contract.calls import WRITTEN, Call
 from portakern._contract.dtypes import Array, dtype_name
 
-Record = TypeVar("Record")
 AnyCall = TypeVar("AnyCall", bound=Call)
 
 REQUIRED = object()
@@ -26,17 +25,17 @@ class Spec(NamedTuple):
     dtype: str
 
 
-_PARTS: dict[type, dict[str, Any]] = {}  # each record's nested records, or None
+_PARTS: dict[type, list[tuple[str, Any]]] = {}  # each field, with its nested record
 
 
 def _declared(kind: Any) -> Iterator[tuple[str, Field]]:
     hints = kind.__annotations__
-    _PARTS[kind] = {n: x if hasattr(x, "_fields") else None for n, x in hints.items()}
-    for name, hint in hints.items():
-        if _PARTS[kind][name]:
-            yield from _declared(hint)
+    _PARTS[kind] = [(n, hasattr(x, "_fields") and x) for n, x in hints.items()]
+    for name, part in _PARTS[kind]:
+        if part:
+            yield from _declared(part)
             continue
-        notes = getattr(hint, "__metadata__", ("",))
+        notes = getattr(hints[name], "__metadata__", ("",))
         axes = tuple(notes[0].replace("?", "").split())
         broadcasts = tuple(axis.endswith("?") for axis in notes[0].split())
         default = kind._field_defaults.get(name, REQUIRED)
@@ -44,26 +43,29 @@ def _declared(kind: Any) -> Iterator[tuple[str, Field]]:
 
 
 FIELDS: dict[type, dict[str, Field]] = {x: dict(_declared(x)) for x in get_args(Call)}
+_DEFAULTS = {x: {n: f.default for n, f in FIELDS[x].items()} for x in FIELDS}
+_ARRAYS = {x: [(n, f) for n, f in FIELDS[x].items() if f.axes] for x in FIELDS}
 
 
 def flatten(record: Any) -> dict[str, Any]:
     """Map the name of each field to its value."""
     values = {}
-    for (name, part), value in zip(_PARTS[type(record)].items(), record, strict=True):
+    for at, (name, part) in enumerate(_PARTS[type(record)]):
         if part:
-            values.update(flatten(value))
+            values.update(flatten(record[at]))
         else:
-            values[name] = value
+            values[name] = record[at]
     return values
 
 
-def build(kind: type[Record], values: Mapping[str, Any]) -> Record:
-    """Undo `flatten`. Options may be left out."""
-    given = {}
-    for name, part in _PARTS[kind].items():
-        if part or name in values:
-            given[name] = build(part, values) if part else values[name]
-    return kind(**given)
+def build(kind: type[AnyCall], values: Mapping[str, Any]) -> AnyCall:
+    """Undo `flatten`. Options may be left out, and other names are ignored."""
+    return cast(AnyCall, _nest(kind, {**_DEFAULTS[kind], **values}))
+
+
+def _nest(kind: Any, values: Mapping[str, Any]) -> Any:
+    items = [_nest(part, values) if part else values[n] for n, part in _PARTS[kind]]
+    return tuple.__new__(kind, items)
 
 
 def replace(call: AnyCall, **changes: Any) -> AnyCall:
@@ -72,37 +74,34 @@ def replace(call: AnyCall, **changes: Any) -> AnyCall:
 
 def arrays_of(call: Call) -> dict[str, Array]:
     """Map the name of each array that a call holds to that array."""
-    fields = FIELDS[type(call)]
-    return {n: x for n, x in flatten(call).items() if x is not None and fields[n].axes}
+    values = flatten(call)
+    return {n: values[n] for n, _ in _ARRAYS[type(call)] if values[n] is not None}
 
 
 def map_fields(function: Callable[[Array, Field], Any], call: AnyCall) -> AnyCall:
     """Rebuild a call with a function of each array and its declaration."""
     values = flatten(call)
-    for name, field in FIELDS[type(call)].items():
-        if field.axes and values[name] is not None:
+    for name, field in _ARRAYS[type(call)]:
+        if values[name] is not None:
             values[name] = function(values[name], field)
     return build(type(call), values)
 
 
 def destinations(call: Call) -> list[Array | None]:
     """List the places for a call's first results."""
-    return [getattr(call, n) for n, x in FIELDS[type(call)].items() if x.written]
-
-
-def without_out(call: AnyCall) -> AnyCall:
-    return map_fields(lambda array, field: None if field.written else array, call)
+    return [getattr(call, n) for n, x in _ARRAYS[type(call)] if x.written]
 
 
 def complete(call: AnyCall) -> AnyCall:
     """Ask for every optional result, and for new arrays to hold them all."""
-    return replace(without_out(call), return_lse=True, return_scores=True)
+    outs = {name: None for name, field in _ARRAYS[type(call)] if field.written}
+    return replace(call, return_lse=True, return_scores=True, **outs)
 
 
 def options_set(call: Call) -> dict[str, Any]:
     """Return the fields that differ from their defaults."""
-    fields = FIELDS[type(call)]
-    return {n: x for n, x in flatten(call).items() if x is not fields[n].default}
+    defaults = _DEFAULTS[type(call)]
+    return {n: x for n, x in flatten(call).items() if x is not defaults[n]}
 
 
 def form_of(call: AnyCall) -> AnyCall:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from portakern._contract.backend import DeclinedError, Run
 from portakern._contract.calls import Call, Results
 from portakern._contract.dtypes import Array
-from portakern._contract.fields import map_fields, without_out
+from portakern._contract.fields import map_fields
 from portakern._dispatch import Route, load
 from portakern._portable.softmax import merge
 
@@ -32,7 +32,7 @@ class Library:
 
     def __init__(self, xp: Any) -> None:
         self.xp = xp
-        self.name: str = xp.__name__.rpartition(".")[2]
+        self.name: str = xp.__name__.removeprefix("array_api_compat.").partition(".")[0]
 
     def call_on_views(self, function: Any, arguments: Any, options: Any) -> Any:
         """Make a public call on NumPy views of its arrays, or return None not to."""
@@ -133,7 +133,7 @@ class Library:
             return route.execute(call, backend)
         self.check_reach(call.q, backend)
         # A view of `out` is not the caller's object, so results are always new.
-        views = map_fields(lambda x, _: self.host_view(x), without_out(call))
+        views = map_fields(lambda x, f: None if f.written else self.host_view(x), call)
         results = route.execute(views, backend)
         return map_results(partial(self.from_host, like=call.q), results)
 

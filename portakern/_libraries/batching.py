@@ -33,7 +33,7 @@ def run_on_host(call: Call, backend: str | None) -> Results:
     return prepare_batched(NUMPY, call.q.ndim - 3, backend)(call)
 
 
-def run_mapped(call: Call, backend: str | None) -> Results:
+def run_mapped(call: Call) -> Results:
     """Run NumPy arrays under ``vmap``: all have more leading axes, which broadcast."""
     depth, fields, arrays = call.q.ndim - 4, FIELDS[type(call)], arrays_of(call)
     mapped = np.broadcast_shapes(*(x.shape[:depth] for x in arrays.values()))
@@ -42,7 +42,7 @@ def run_mapped(call: Call, backend: str | None) -> Results:
         shared = not _has_batch(fields[name]) or "rows" in fields[name].axes
         if shared and math.prod(array.shape[:depth]) > 1:
             parts = (map_fields(partial(_row, 0, i), call) for i in range(mapped[0]))
-            results = [run_mapped(part, backend) for part in parts]
+            results = [run_mapped(part) for part in parts]
             return tuple(map(np.stack, zip(*results, strict=True)))
 
     def as_batch(array: Array, field: Field) -> Array:
@@ -51,7 +51,7 @@ def run_mapped(call: Call, backend: str | None) -> Results:
         full = (*mapped, *array.shape[depth:])
         return array if field.broadcasts[0] else np.broadcast_to(array, full)
 
-    return run_on_host(map_fields(as_batch, call) if depth else call, backend)
+    return run_on_host(map_fields(as_batch, call), "numba")
 
 
 def _run(library: Library, runs: Sequence[Run], call: Call) -> Results:

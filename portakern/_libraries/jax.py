@@ -25,12 +25,9 @@ _BACKENDS = {"cpu": "numba", "gpu": "cupy", "neuron": "nki"}
 
 
 class JaxLibrary(Library):
-    def __init__(self) -> None:
-        super().__init__(jnp)
-        self.name = "jax"
-
     def check(self, name: str, array: Array) -> Any:
-        return self.device(array), self.dtype("int64", array) is None
+        traced = isinstance(array, jax.core.Tracer)
+        return traced or (array.sharding, array.committed), jax.enable_x64.value
 
     def device(self, array: Array) -> Any:
         # JAX moves an array that is not committed to wherever it is used.
@@ -106,12 +103,13 @@ def _call_back(call: Call) -> Results:
     """Have the compiled program call the CPU kernels when it runs."""
     load("numba").describe()  # By then it would be too late to decline.
     find_operation("numba", form_of(call))
-    blank, inputs = _blank(call), arrays_of(call)
+    blank, inputs, unmapped = _blank(call), arrays_of(call), Route("numba").dispatch
     dtypes = {name: array.dtype for name, array in inputs.items()}
 
     def run_kernel(**words: Array) -> Results:
         arrays = {n: _from_words(np.asarray(x), dtypes[n]) for n, x in words.items()}
-        return tuple(map(_as_words, run_mapped(replace(blank, **arrays), "numba")))
+        run = unmapped if arrays["q"].ndim == 4 else run_mapped
+        return tuple(map(_as_words, run(replace(blank, **arrays))))
 
     expected = [
         jax.ShapeDtypeStruct(x.shape, numpy_dtype(x.dtype)) for x in call.results
@@ -191,4 +189,4 @@ def _backward(
 
 _run.defvjp(_run_and_save, _backward, symbolic_zeros=True)
 
-LIBRARY = JaxLibrary()
+LIBRARY = JaxLibrary(jnp)

@@ -40,7 +40,7 @@ def test_every_array_has_the_axes_that_its_field_declares(calls):
         arrays, sizes = arrays_of(call), {}
         assert arrays.keys() == {n for n, x in flatten(call).items() if np.ndim(x)}
         for name, array in arrays.items():
-            axes, broadcasts, _, _ = FIELDS[type(call)][name]
+            axes, broadcasts, *_ = FIELDS[type(call)][name]
             for axis, broadcast, size in zip(
                 axes, broadcasts, array.shape, strict=True
             ):

@@ -1,5 +1,6 @@
 """See which back end gets which call, and stand in for its operations."""
 
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,6 +12,8 @@ def forget_plans():
     """Drop every plan, and with them what the back ends have prepared."""
     plans_for.cache_clear()
     prepare.cache_clear()
+    if adapter := sys.modules.get("portakern._libraries.torch.adapter"):
+        adapter._route.cache_clear()
 
 
 def planning_anew():

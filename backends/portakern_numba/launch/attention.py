@@ -1,5 +1,8 @@
 """Launch dense and sparse attention, which share their kernels."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from portakern._contract.backend import Run, allocate
@@ -37,7 +40,10 @@ def prepare_attention(form: AttentionCall) -> Run:
     merge = load_kernel("merge.merge", acc_dtype.name)
     rows = form.q.shape[:3]
     shape = (*rows, form.kv.value_dim)
-    return_lse, unrounded, seq_major = form.return_lse, form.unrounded, form.seq_major
+    return_lse, unrounded = form.return_lse, form.unrounded
+    empty: Any = np.empty
+    if form.seq_major:
+        empty = partial(allocate, np.empty, seq_major=True)
 
     def run(call: AttentionCall) -> Results:
         kernel, band, tiling, in_place, scratch, tasks, work = find_launch(call)
@@ -45,7 +51,7 @@ def prepare_attention(form: AttentionCall) -> Run:
         out = call.out
         if out is None:
             dtype = acc_dtype if unrounded else q.dtype
-            out = allocate(np.empty, shape, dtype, seq_major)
+            out = empty(shape, dtype)
         lse = np.empty(rows, acc_dtype) if return_lse else None
         if tiling.splits == 1:
             # A plain tuple in the order of AttentionJob: building one costs 0.5 µs.

@@ -33,10 +33,6 @@ class DaskLibrary(Library):
     # Ranges that can be read keep pairs of chunks out of the graph.
     takes_host_arguments = True
 
-    def __init__(self) -> None:
-        super().__init__(array_api_compat.dask.array)
-        self.name = "dask"
-
     def check(self, name: str, array: Array) -> str:
         if any(math.isnan(size) for size in array.shape):
             raise ValueError(
@@ -84,4 +80,4 @@ class DaskLibrary(Library):
         return merge.build(outs, lses, sinks)
 
 
-LIBRARY = DaskLibrary()
+LIBRARY = DaskLibrary(array_api_compat.dask.array)

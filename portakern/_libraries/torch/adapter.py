@@ -1,6 +1,7 @@
 """The adapter for PyTorch. Autograd and compilers see each call as one operator."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import array_api_compat.torch
@@ -55,11 +56,17 @@ def _run(
     backend: str | None,
 ) -> list[torch.Tensor]:
     call = decode(tensors, ints, floats, spelling)
-    results = EagerTorch.run(LIBRARY, Route(backend), call)
+    route = _route(backend, spelling, *ints, *[(x.shape, x.dtype) for x in tensors])
+    results = EagerTorch.run(LIBRARY, route, call)
     return [
         _laid_out(result, expected.seq_major)
         for result, expected in zip(results, call.results, strict=True)
     ]
+
+
+@lru_cache(maxsize=256)
+def _route(backend: str | None, *signature: object) -> Route:
+    return Route(backend)
 
 
 @_run.register_fake

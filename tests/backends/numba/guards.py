@@ -12,6 +12,7 @@ import numpy as np
 
 from portakern_numba.jobs import BLOCK_WORDS, CONTROL_WORDS
 from portakern_numba.runtime.loading import load_sharing
+from tests.support.spies import forget_plans
 from tests.support.targets import Target
 
 PAGE = mmap.PAGESIZE
@@ -79,7 +80,9 @@ def _launch_fenced(edge, kernel, job, scratch, tasks, _work):
 def fenced_target(edge):
     """Fence the arguments, and the results, workspaces and scratch of the plans."""
     changes = {"np": _FencedNumpy(edge), "launch": partial(_launch_fenced, edge)}
+    forget_plans()  # What was prepared holds NumPy's own allocator.
     with ExitStack() as stack:
+        stack.callback(forget_plans)
         for name in _PLANNERS:
             module = sys.modules[f"portakern_numba.launch.{name}"]
             stack.enter_context(mock.patch.multiple(module, **changes))

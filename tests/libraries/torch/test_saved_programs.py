@@ -79,8 +79,7 @@ def test_in_a_fresh_process(python):
         from pathlib import Path
         import torch
         import portakern as pk
-        from portakern._libraries.torch.encoding import FORMAT
-from tests.libraries.torch.saved import replay
+        from tests.libraries.torch.saved import replay
 
         warnings.simplefilter("error", pk.FallbackWarning)
         pk.rope(torch.ones(1, 2), torch.ones(1, 1), torch.ones(1, 1))
