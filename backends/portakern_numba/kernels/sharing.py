@@ -21,6 +21,7 @@ from portakern_numba.jobs import (
 from portakern_numba.simd import inline
 from portakern_numba.simd.atomics import (
     fetch_and_add,
+    pause,
     read,
     write,
     write_if_zero,
@@ -32,7 +33,8 @@ __all__ = ["lead", "watch"]
 
 # An entry holds a block's address, and counts the helpers that may be using it.
 _FREE, _CLOSING, _VISITORS = 0, 1, 1
-_PATIENCE = 1000  # yields, which take some 0.3 ms
+_PATIENCE = 10_000  # waits, which take some 0.4 ms
+_WAITS_PER_YIELD = 128
 
 
 def lead(block: int, scratch: int, board: int, helpers: int) -> int:
@@ -45,8 +47,9 @@ def lead(block: int, scratch: int, board: int, helpers: int) -> int:
     _run_tasks(block, scratch)
     if entry < BOARD_WORDS:
         write(board, entry, _CLOSING)
+        waited = 0
         while read(board, entry + _VISITORS):
-            yield_cpu()
+            waited = _wait(waited)
         write(board, entry, _FREE)
     write(block, LEADING, 0)
     return 0
@@ -71,10 +74,19 @@ def watch(board: int, scratch: int, scratch_bytes: int) -> int:
                     fetch_and_add(board, IDLE, 1)
                     waited = 0
             fetch_and_add(board, entry + _VISITORS, -1)
-        yield_cpu()
-        waited += 1
+        waited = _wait(waited)
     fetch_and_add(board, IDLE, -1)
     return lacking
+
+
+@inline
+def _wait(waited: int) -> int:
+    """Yield only now and then: a system call is long beside a small task."""
+    if (waited + 1) % _WAITS_PER_YIELD:
+        pause()
+    else:
+        yield_cpu()
+    return waited + 1
 
 
 @inline

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 
 from portakern_numba.simd.compiler import INT32, WORD, Value, call_llvm, primitive
@@ -33,6 +34,15 @@ def fetch_and_add(builder: Any, address: Value, index: Value, amount: Value) -> 
 def write_if_zero(builder: Any, address: Value, index: Value, value: Value) -> Any:
     swap = builder.cmpxchg(_word(builder, address, index), WORD(0), value.ir, _ORDER)
     return builder.extract_value(swap, 1)
+
+
+@primitive(lambda: types.none)
+def pause(builder: Any) -> None:
+    """Leave the core to its other hardware thread for a moment."""
+    if TARGET.triple.startswith("x86_64"):
+        call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    else:
+        builder.fence(_ORDER)  # Every CPU has it, and it slows the loop too.
 
 
 @primitive(lambda: types.none)
