@@ -86,8 +86,8 @@ def bounds_of(call: KeyedCall) -> tuple[Array | None, Array | None]:
 
 def count_from(xp: Any, firsts: Array, shift: int, count: int, size: int) -> Array:
     """Add ``shift + arange(count)``. A result outside ``[0, size)`` stays outside."""
-    # JAX moves constants to where they are used, even across several devices.
-    device = None if xp.__name__ == "jax.numpy" else getattr(firsts, "device", None)
+    # NumPy has one device, and jax.numpy moves constants to where they are used.
+    device = None if xp.__name__.endswith("numpy") else getattr(firsts, "device", None)
     steps = xp.arange(count, device=device)
     return shift_and_clip(xp, firsts, shift, -count, size) + steps
 
