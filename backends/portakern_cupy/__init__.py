@@ -32,19 +32,21 @@ OPERATIONS = {
     "attention": Operation(
         once_for_each_gpu(prepare_attention),
         f"q k v scale softcap mask {_KEY_RANGE} "
-        "sinks return_lse unrounded seq_major out",
+        "sinks return_lse unrounded seq_major out lse_out",
     ),
     "sparse_attention": Operation(
         once_for_each_gpu(prepare_sparse),
-        "q k v scale indices sinks return_lse unrounded seq_major out",
+        "q k v scale indices sinks return_lse unrounded seq_major out lse_out",
     ),
     "attention_backward": Operation(
         once_for_each_gpu(prepare_backward),
         f"q k v scale softcap mask {_KEY_RANGE} "
-        "result dout lse dlse unrounded seq_major",
+        "result dout lse dlse unrounded seq_major "
+        "dq_out dk_out dv_out",
     ),
     "lightning_indexer": Operation(
         once_for_each_gpu(prepare_indexer),
-        f"q k scale {_KEY_RANGE} weights top_k return_scores",
+        f"q k scale {_KEY_RANGE} weights top_k return_scores seq_major "
+        "indices_out scores_out",
     ),
 }

@@ -41,6 +41,6 @@ OPERATIONS = {
     "attention": _operation("attention", f"{_ATTENTION} sinks return_lse"),
     "attention_backward": _operation("backward", f"{_ATTENTION} result dout lse dlse"),
     "lightning_indexer": _operation(
-        "indexer", f"q k scale {_KEY_RANGE} weights top_k return_scores"
+        "indexer", f"q k scale {_KEY_RANGE} weights top_k return_scores seq_major"
     ),
 }

@@ -20,7 +20,7 @@ _RANGES = (
     "q_offset behind ahead start stop q_offsets starts stops "
     "first_head first_query first_key"
 )
-_FORWARD = "q k v scale sinks return_lse unrounded seq_major out"
+_FORWARD = "q k v scale sinks return_lse unrounded seq_major out lse_out"
 
 OPERATIONS = {
     "rope": Operation(
@@ -32,10 +32,13 @@ OPERATIONS = {
     "sparse_attention": Operation(prepare_attention, f"{_FORWARD} indices"),
     "attention_backward": Operation(
         prepare_backward,
-        f"q k v scale softcap mask {_RANGES} result dout lse dlse unrounded seq_major",
+        f"q k v scale softcap mask {_RANGES} result dout lse dlse unrounded seq_major "
+        "dq_out dk_out dv_out",
     ),
     "lightning_indexer": Operation(
-        prepare_indexer, f"q k scale {_RANGES} weights top_k return_scores"
+        prepare_indexer,
+        f"q k scale {_RANGES} weights top_k return_scores seq_major "
+        "indices_out scores_out",
     ),
 }
 DTYPES = "bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"

@@ -113,11 +113,12 @@ class Frame:
         return array.then(cast, array.library, wide, dtype=wide)
 
     def enter(self, array: Operand) -> Operand:
-        return self.add_axes(array.swap(-3, -2) if self.seq_major else array)
+        # The swap comes last, where XLA can cancel it against the JAX adapter's.
+        array = self.add_axes(array)
+        return array.swap(-3, -2) if self.seq_major else array
 
     def leave(self, array: Operand) -> Operand:
-        array = self.drop_axes(array)
-        return array.swap(-3, -2) if self.seq_major else array
+        return self.drop_axes(array.swap(-3, -2) if self.seq_major else array)
 
     def add_axes(self, array: Operand) -> Operand:
         """Supply the batch axis and head axis that the caller left out."""

@@ -10,10 +10,13 @@ from typing import Annotated, NamedTuple, TypeAlias
 
 from portakern._contract.dtypes import Array, acc_dtype, dtype_name
 
-WRITTEN = object()  # Marks the places that results may be written to, in their order.
+# Marks the places that results may be written to, in their order. Those that no public
+# call sets have a contiguous last axis.
+WRITTEN = object()
 
 Results: TypeAlias = tuple[Array, ...]
 Queries: TypeAlias = Annotated[Array, "batch q_heads queries dim"]
+Keys: TypeAlias = Annotated[Array, "batch kv_heads keys dim"]
 PerQuery: TypeAlias = Annotated[Array, "batch q_heads queries"]
 QueryIndex: TypeAlias = Annotated[Array, "batch? queries?"]
 
@@ -35,8 +38,8 @@ class BackwardRule(NamedTuple):
 
 
 class KeyValues(NamedTuple):
-    k: Annotated[Array, "batch kv_heads keys dim"]  # any float, not always q's
-    v: Annotated[Array, "batch kv_heads keys dim"] = None  # k's dtype
+    k: Keys  # any float, not always q's
+    v: Keys = None  # k's dtype
 
     @property
     def kv_heads(self) -> int:
@@ -156,6 +159,7 @@ class AttentionCall(NamedTuple):
     unrounded: bool = False  # The result has the accumulation dtype instead of q's.
     seq_major: bool = False
     out: Annotated[Queries, WRITTEN] = None
+    lse_out: Annotated[PerQuery, WRITTEN] = None
 
     @property
     def name(self) -> str:
@@ -193,6 +197,9 @@ class BackwardCall(NamedTuple):
     dlse: PerQuery = None
     unrounded: bool = False  # All three gradients have the accumulation dtype.
     seq_major: bool = False
+    dq_out: Annotated[Queries, WRITTEN] = None
+    dk_out: Annotated[Keys, WRITTEN] = None
+    dv_out: Annotated[Keys, WRITTEN] = None
 
     @property
     def name(self) -> str:
@@ -224,6 +231,9 @@ class IndexerCall(NamedTuple):
     weights: PerQuery  # any float
     top_k: int  # It may exceed kv_len.
     return_scores: bool = False
+    seq_major: bool = False  # of q and k; the results have one layout
+    indices_out: Annotated[Array, "batch kv_heads queries slots", WRITTEN] = None
+    scores_out: Annotated[Array, "batch kv_heads queries slots", WRITTEN] = None
 
     @property
     def name(self) -> str:

@@ -17,8 +17,8 @@ __all__ = ["NUMPY", "Library", "find_library", "library_of"]
 _ADAPTERS = {
     "numpy": "numpy",
     "cupy": "cupy",
-    "jax": "jax",
-    "jaxlib": "jax",
+    "jax": "jax.adapter",
+    "jaxlib": "jax.adapter",
     "dask": "dask.adapter",
 }
 

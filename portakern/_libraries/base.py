@@ -20,7 +20,7 @@ from portakern._dispatch import Route, load
 from portakern._portable.softmax import merge
 
 SCALARS = frozenset({type(None), bool, int, float, str})
-_DLPACK_CPU = 1
+DLPACK_CPU = 1
 
 
 class Library:
@@ -83,7 +83,7 @@ class Library:
     def host_view(self, array: Array) -> NDArray[Any] | None:
         """View the array in NumPy, or return None if it is not in host memory."""
         try:
-            if array.__dlpack_device__()[0] == _DLPACK_CPU:
+            if array.__dlpack_device__()[0] == DLPACK_CPU:
                 return np.from_dlpack(array)
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
             pass  # Libraries differ in how they refuse.

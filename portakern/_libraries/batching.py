@@ -1,11 +1,9 @@
 """Fold any number of batch axes into the single one that back ends take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-
-import numpy as np
 
 from portakern._contract.backend import Run
 from portakern._contract.calls import Call, Results
@@ -26,35 +24,56 @@ def prepare_batched(library: Library, rank: int, backend: str | None) -> Run:
     if rank < 2 or library.takes_batch_axes:
         return library.prepare(backend)
     # Each axis that is looped over, and not folded, leaves calls of another form.
-    return partial(_run, library, [library.prepare(backend) for _ in range(rank)])
+    return partial(run_folded, library, [library.prepare(backend) for _ in range(rank)])
 
 
 def run_on_host(call: Call, backend: str | None) -> Results:
     return prepare_batched(NUMPY, call.q.ndim - 3, backend)(call)
 
 
-def run_mapped(call: Call) -> Results:
-    """Run NumPy arrays under ``vmap``: all have more leading axes, which broadcast."""
-    depth, fields, arrays = call.q.ndim - 4, FIELDS[type(call)], arrays_of(call)
-    mapped = np.broadcast_shapes(*(x.shape[:depth] for x in arrays.values()))
-    for name, array in arrays.items():
+def prepare_mapped(
+    library: Library, depth: int, rank: int, backend: str | None
+) -> Callable[[Call], object]:
+    """Prepare calls that have a place for every result, and fill those places.
+
+    They have `rank` batch axes. Under ``vmap``, all their arrays have `depth` more
+    leading axes, which broadcast.
+    """
+    runs = [partial(_fill, library.prepare(backend)) for _ in range(depth + rank)]
+    return partial(_run_mapped, library, runs, depth) if len(runs) > 1 else runs[0]
+
+
+def _fill(run: Run, call: Call) -> Results:
+    places = destinations(call)
+    for place, result in zip(places, run(call), strict=False):
+        if result is not place:
+            place[...] = result
+    return tuple(places)
+
+
+def _run_mapped(library: Library, runs: Sequence[Run], depth: int, call: Call) -> None:
+    fields, mapped = FIELDS[type(call)], destinations(call)[0].shape[:depth]
+    for name, array in arrays_of(call).items():
         # Positions name rows of one table, so tables cannot differ within a batch.
         shared = not _has_batch(fields[name]) or "rows" in fields[name].axes
-        if shared and math.prod(array.shape[:depth]) > 1:
-            parts = (map_fields(partial(_row, 0, i), call) for i in range(mapped[0]))
-            results = [run_mapped(part) for part in parts]
-            return tuple(map(np.stack, zip(*results, strict=True)))
+        if shared and math.prod(array.shape[:depth]) != 1:
+            for index in range(mapped[0]):
+                part = map_fields(partial(_row, 0, index), call)
+                _run_mapped(library, runs, depth - 1, part)
+            return
 
     def as_batch(array: Array, field: Field) -> Array:
         if not _has_batch(field):
-            return array[(0,) * depth]
-        full = (*mapped, *array.shape[depth:])
-        return array if field.broadcasts[0] else np.broadcast_to(array, full)
+            return array[(*(0,) * depth, ...)]
+        if field.broadcasts[0] or array.shape[:depth] == mapped:
+            return array
+        return library.xp.broadcast_to(array, (*mapped, *array.shape[depth:]))
 
-    return run_on_host(map_fields(as_batch, call), "numba")
+    run_folded(library, runs, map_fields(as_batch, call))
 
 
-def _run(library: Library, runs: Sequence[Run], call: Call) -> Results:
+def run_folded(library: Library, runs: Sequence[Run], call: Call) -> Results:
+    """Fold the batch axes, and loop where that would copy. `runs` has one for each."""
     batch, fields = tuple(call.q.shape[:-3]), FIELDS[type(call)]
     arrays = [x for name, x in arrays_of(call).items() if _has_batch(fields[name])]
     if all(_folds_freely(library, array, batch) for array in arrays):
@@ -65,7 +84,7 @@ def _run(library: Library, runs: Sequence[Run], call: Call) -> Results:
         parts = []
         for index in range(batch[axis]):
             part = _map_batches(partial(_row, axis, index), call)
-            parts.append(_run(library, runs, part))
+            parts.append(run_folded(library, runs, part))
 
     def join(position: int, pieces: Results) -> Array:
         outs, views = (destinations(x)[position : position + 1] for x in (call, part))

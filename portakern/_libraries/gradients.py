@@ -60,7 +60,7 @@ class Pullback(NamedTuple):
         dout = xp.where((out == 0) & ~xp.isfinite(dout), 0.0, dout)
         delta = xp.sum(dout * out, axis=-1) - dlse
         shares = xp.exp(sinks[:, None] - xp.where(lse == -inf, 0.0, lse))
-        return -xp.sum(shares * delta, axis=(0, 2))
+        return -xp.sum(shares * delta, axis=(*range(lse.ndim - 2), -1))
 
     def _by_array_code(
         self, call: Call, inputs: list[Array], douts: Results

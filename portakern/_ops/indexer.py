@@ -74,7 +74,8 @@ def lightning_indexer(
     keys = lower_key_range(frame, kv, causal, None, q_offset, key_range)
     weights = _check_weights(frame, weights)
     scored = flag("return_scores", return_scores)
-    call = IndexerCall(frame.lead, kv, Scoring(1.0, keys=keys), weights, top_k, scored)
+    scoring = Scoring(1.0, keys=keys)
+    call = IndexerCall(frame.lead, kv, scoring, weights, top_k, scored, frame.seq_major)
     results = [frame.drop_axes(x) for x in frame.run(call, backend, 2 if scored else 1)]
     return tuple(results) if scored else results[0]
 

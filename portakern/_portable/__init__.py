@@ -23,7 +23,9 @@ OPERATIONS = {
     ),
     "attention": operation(attention.run, f"{_SCORES} sinks return_lse"),
     "attention_backward": operation(backward.run, f"{_SCORES} result dout lse dlse"),
-    "lightning_indexer": operation(indexer.run, f"{_KEYS} weights top_k return_scores"),
+    "lightning_indexer": operation(
+        indexer.run, f"{_KEYS} weights top_k return_scores seq_major"
+    ),
     "sparse_attention": operation(
         sparse.run, "q k v scale indices sinks return_lse unrounded seq_major"
     ),

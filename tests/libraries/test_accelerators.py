@@ -15,26 +15,46 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax.experimental.buffer_callback import buffer_callback
 
 import portakern as pk
-from portakern._libraries.jax import LIBRARY as JAX
+from portakern._contract.fields import destinations
+from portakern._libraries.jax.adapter import LIBRARY as JAX
 from portakern._libraries.torch.adapter import LIBRARY as TORCH
 from tests.backends.cupy.emulator import emulate
 from tests.backends.cupy.emulator.machine import DeviceArray
 from tests.backends.nki import targets as nki_targets
-from tests.support import cases, oracle
+from tests.support import cases, differentiable, oracle
 from tests.support.accuracy import assert_rows_close, tolerance
 from tests.support.cases import Shape
 from tests.support.checks import assert_gradients
-from tests.support.spies import spy_on
+from tests.support.spies import intercept, spy_on
 from tests.support.targets import from_torch, to_torch
 
 SHAPE = Shape((1,), 2, 1, 9, 20)
 OPTIONS = {"causal": True, "key_range": ([[3]], None), "sinks": [0.5, 1.0]}
+XLA_STREAM = 11
 
 
 def pretend(library, backend):
     return mock.patch.object(library, "native_backend", return_value=backend)
+
+
+class GpuBuffer:
+    """One of XLA's host buffers, which says that it is on a GPU."""
+
+    def __init__(self, buffer):
+        self.view = np.asarray(buffer)
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+def gpu_callback(kernel, *arguments, **options):
+    def on_gpu(_, *buffers):
+        kernel(SimpleNamespace(stream=XLA_STREAM), *jax.tree.map(GpuBuffer, buffers))
+
+    return buffer_callback(on_gpu, *arguments, **options)
 
 
 @contextmanager
@@ -53,7 +73,8 @@ def borrowed_gpu():
 
     def from_dlpack(array):
         log.append("lent")
-        view = np.from_dlpack(array).view(DeviceArray)
+        lent = array.view if isinstance(array, GpuBuffer) else np.from_dlpack(array)
+        view = lent.view(DeviceArray)
         weakref.finalize(view, log.append, "returned")
         return view
 
@@ -66,7 +87,9 @@ def borrowed_gpu():
     with (
         emulate() as machine,
         mock.patch("portakern._libraries.torch.eager.import_cupy", return_value=cupy),
-        mock.patch("portakern._libraries.jax.import_cupy", return_value=cupy),
+        mock.patch("portakern._libraries.jax.adapter.import_cupy", return_value=cupy),
+        mock.patch("portakern._libraries.jax.callback.import_cupy", return_value=cupy),
+        mock.patch("portakern._libraries.jax.callback.buffer_callback", gpu_callback),
     ):
         yield log
 
@@ -140,14 +163,48 @@ def test_a_tensor_with_freed_storage_never_reaches_cupy(rng):
         pk.attention(q, k, v, backend="cupy")
 
 
-def test_jax_arrays_reach_cupy_unless_they_are_traced(rng):
+def test_concrete_jax_arrays_reach_cupy(rng):
     with borrowed_gpu(), pretend(JAX, "cupy"):
         check_jax(rng, "cupy")
-        with (
-            mock.patch("portakern._dispatch._reported", set()),
-            pytest.warns(pk.FallbackWarning, match="traced"),
-        ):
-            check_jax(rng, "portable", transform=jax.jit)
+
+
+def test_traced_jax_arrays_reach_cupy_on_xlas_stream(rng):
+    with borrowed_gpu() as log, pretend(JAX, "cupy"):
+        check_jax(rng, "cupy", transform=jax.jit)
+    stream, *events = [event for event in log if event != "returned"]
+    assert stream.__cuda_stream__() == (0, XLA_STREAM)
+    assert events[:8] == [*["lent"] * 7, "left"]
+
+
+@pytest.mark.parametrize("name", ["rope", "attention", "lightning_indexer"])
+def test_cuda_kernels_write_xlas_buffers_under_vmap(rng, name):
+    function, (first, *others) = differentiable.example(
+        name, rng, jnp.asarray, "float32"
+    )
+    stack, in_place = np.stack([first, -first]), []
+
+    def there_and_back(x):
+        results, pull = jax.vjp(lambda x: function(x, *others), x)
+        return *results, *pull(results)
+
+    def run_and_compare(run, call):
+        results = run(call)
+        in_place.extend(map(lambda x, y: x is y, results, destinations(call)))
+        return results
+
+    others = [*map(jnp.asarray, others)]
+    with borrowed_gpu(), pretend(JAX, "cupy"), intercept("cupy", run_and_compare):
+        results = [*map(np.asarray, jax.jit(jax.vmap(there_and_back))(stack))]
+    assert in_place
+    assert all(in_place)
+    on_cpu = jax.jit(jax.vmap(there_and_back))(stack)
+    for actual, expected in zip(results, on_cpu, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_cpu_buffers_reach_numba_where_a_gpu_is_the_default(rng):
+    with emulate(), pretend(JAX, "cupy"):
+        check_jax(rng, "numba", transform=jax.jit)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "in-jit"])

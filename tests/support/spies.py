@@ -14,6 +14,8 @@ def forget_plans():
     prepare.cache_clear()
     if adapter := sys.modules.get("portakern._libraries.torch.adapter"):
         adapter._route.cache_clear()
+    if callback := sys.modules.get("portakern._libraries.jax.callback"):
+        callback._prepared.cache_clear()
 
 
 def planning_anew():

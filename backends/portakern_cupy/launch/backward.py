@@ -5,6 +5,7 @@ from functools import cache
 
 from portakern._contract.calls import BackwardCall, Results
 from portakern._contract.dtypes import acc_dtype
+from portakern._contract.fields import destinations
 from portakern._contract.key_range import band_of
 from portakern_cupy.jobs import BackwardJob, DeltaJob, SpanJob, SumJob, Tensor
 from portakern_cupy.launch.operands import (
@@ -54,7 +55,7 @@ def prepare_backward(hardware: Hardware, form: BackwardCall) -> Enqueue:
             scoring=scoring(call.scoring, band_of(call)),
             shape=sizes.shape(kv_len),
         )
-        results = tuple(map(queue.allocate, call.results))
+        results = tuple(map(queue.allocate, call.results, destinations(call)))
         job.dq, job.row_stats = dq(results[0]), find_row_stats(queue, call, job)
         chosen = choose("attention_dq", query_rows, modified)
         _find_dq(queue, chosen, sizes, BackwardJob.from_buffer_copy(job))

@@ -46,8 +46,10 @@ class ForwardPass:
     ) -> Results:
         """Each query sees at most `keys` keys. `rest` follows ForwardJob in the job."""
         shape = self._sizes.shape(call.kv.kv_len)
-        out = queue.allocate(self._out_result) if call.out is None else call.out
-        lse = queue.allocate(self._lse_result) if call.return_lse else None
+        out = queue.allocate(self._out_result, call.out)
+        lse = (
+            queue.allocate(self._lse_result, call.lse_out) if call.return_lse else None
+        )
         inputs = self._q(call.q), self._k(call.kv.k), self._v(call.kv.v)
         written = final = self._out(out), self._lse(lse), self._sinks(call.sinks)
 

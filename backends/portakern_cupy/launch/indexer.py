@@ -56,8 +56,10 @@ def prepare_indexer(hardware: Hardware, form: IndexerCall) -> Enqueue:
         check_length("kv_len", call.kv.kv_len)
         check_length("top_k", call.top_k)
         band, results = band_of(call), call.results
-        indices = queue.allocate(results[0])
-        scores = queue.allocate(results[1]) if call.return_scores else None
+        indices = queue.allocate(results[0], call.indices_out)
+        scores = (
+            queue.allocate(results[1], call.scores_out) if call.return_scores else None
+        )
         inputs = q(call.q), k(call.kv.k), weights(call.weights)
         outputs = describe_indices(indices), describe_scores(scores)
         keys = key_range(call.scoring.keys, band)

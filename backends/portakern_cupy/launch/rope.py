@@ -91,8 +91,7 @@ class _Part:
         self, queue: LaunchQueue, x: Array, weight: Array | None, out: Array | None
     ) -> tuple[Array, RopeOperand, str]:
         """Return the result, its operand, and the CUDA type that works on it."""
-        if out is None:
-            out = queue.allocate(self._result)
+        out = queue.allocate(self._result, out)
         source, target = self._tensor(x), self._tensor(out)
         weights = self._weight(weight)
         if self._across_heads:

@@ -63,8 +63,9 @@ class LaunchQueue:
         blocks = ceil_div(threads, _FLAT_BLOCK_THREADS)
         self.launch(kernel, blocks, _FLAT_BLOCK_THREADS, job)
 
-    def allocate(self, result: Result) -> Array:
-        return allocate(self._gpu.cupy.empty, *result)
+    def allocate(self, result: Result, given: Array | None) -> Array:
+        """Return the place for a result: the one that the call gave, or a new one."""
+        return allocate(self._gpu.cupy.empty, *result) if given is None else given
 
     def workspace(self, rows: tuple[int, int, int], dim: int, dtype: str) -> Tensor:
         """Allocate ``(batch, heads, seq)`` rows. If `dim` > 1, they suit vectors."""

@@ -48,11 +48,12 @@ def prepare_attention(form: AttentionCall) -> Run:
     def run(call: AttentionCall) -> Results:
         kernel, band, tiling, in_place, scratch, tasks, work = find_launch(call)
         q, kv, scoring, indices = call.q, call.kv, call.scoring, call.indices
-        out = call.out
+        out, lse = call.out, call.lse_out
         if out is None:
             dtype = acc_dtype if unrounded else q.dtype
             out = empty(shape, dtype)
-        lse = np.empty(rows, acc_dtype) if return_lse else None
+        if return_lse and lse is None:
+            lse = np.empty(rows, acc_dtype)
         if tiling.splits == 1:
             # A plain tuple in the order of AttentionJob: building one costs 0.5 µs.
             job = q, kv, scoring, indices, band, tiling, in_place, call.sinks, out, lse

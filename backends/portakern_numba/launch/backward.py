@@ -45,7 +45,8 @@ def prepare_backward(form: BackwardCall) -> Run:
     def run(call: BackwardCall) -> Results:
         band, tiling, block_pitch, scratch, tasks, work = find_plan(call)
         q, kv = call.q, call.kv
-        dq, dk, dv = (_gradient(x, precision, form) for x in (q, kv.k, kv.v))
+        places = (q, call.dq_out), (kv.k, call.dk_out), (kv.v, call.dv_out)
+        dq, dk, dv = (_gradient(*place, precision, form) for place in places)
         inputs = q, kv, call.scoring, band, tiling
         forward = call.result, call.dout, call.lse, call.dlse
         for round_number in range(tiling.splits):
@@ -85,9 +86,12 @@ def _tiling(form: BackwardCall, precision: Precision, keys: int, kv_len: int) ->
     )
 
 
-def _gradient(like: Array, precision: Precision, form: BackwardCall) -> Gradient:
-    dtype = np.dtype(precision.acc_dtype) if form.unrounded else like.dtype
-    result = allocate(np.empty, like.shape, dtype, form.seq_major)
+def _gradient(
+    like: Array, result: Array | None, precision: Precision, form: BackwardCall
+) -> Gradient:
+    if result is None:
+        dtype = np.dtype(precision.acc_dtype) if form.unrounded else like.dtype
+        result = allocate(np.empty, like.shape, dtype, form.seq_major)
     padded = round_up(like.shape[3], precision.lanes)
     if dtype_name(result) == precision.acc_dtype and padded == like.shape[3]:
         return Gradient(result, None)

@@ -49,8 +49,11 @@ def prepare_indexer(form: IndexerCall) -> Run:
 
     def run(call: IndexerCall) -> Results:
         plan = find_plan(call)
-        indices = np.empty((*rows, call.top_k), np.int32)
-        scores = np.empty(indices.shape, acc_dtype) if form.return_scores else None
+        indices, scores = call.indices_out, call.scores_out
+        if indices is None:
+            indices = np.empty((*rows, call.top_k), np.int32)
+        if form.return_scores and scores is None:
+            scores = np.empty(indices.shape, acc_dtype)
         inputs = call.q, call.kv, call.scoring, plan.band, call.weights
         outputs = np.empty(plan.workspace, acc_dtype), indices, scores
         units_at_once, queries, _ = plan.workspace

@@ -1,5 +1,7 @@
 """What only a real GPU can show: streams, devices, and very large arrays."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -81,12 +83,31 @@ def test_tensors_follow_a_slow_producer():
         assert out.sub(1).abs().max() < 1e-5
 
 
-def test_jax_neither_waits_for_kernels_nor_reuses_their_inputs(cupy, monkeypatch):
+@pytest.fixture
+def jax(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":
         pytest.skip("needs JAX for CUDA")
+    return jax
 
+
+def test_jit_runs_kernels_on_xlas_stream(jax):
+    def loss(x, backend):
+        slow = jax.lax.fori_loop(0, 10_000, lambda _, y: jax.numpy.cos(y), x) + x
+        out = pk.attention(slow, x, x, causal=True, layout="bshd", backend=backend)
+        return jax.numpy.sin(out).sum()
+
+    x = np.random.default_rng(0).standard_normal((3, 64, 4, 32), np.float32)
+    with jax.default_matmul_precision("highest"):
+        native, portable = (
+            jax.jit(jax.vmap(jax.grad(partial(loss, backend=name))))(x)
+            for name in ("cupy", "portable")
+        )
+    np.testing.assert_allclose(native, portable, atol=1e-3)
+
+
+def test_jax_neither_waits_for_kernels_nor_reuses_their_inputs(cupy, jax):
     def attend_then_reuse():
         x = jax.numpy.full((64, 32), 1.0)
         out = pk.attention(x, x, x, backend="cupy")

@@ -16,7 +16,7 @@ import torch
 
 import portakern as pk
 from portakern import _dispatch
-from portakern._libraries.jax import LIBRARY as JAX
+from portakern._libraries.jax.adapter import LIBRARY as JAX
 from portakern._libraries.torch import eager
 from portakern._libraries.torch.adapter import LIBRARY as TORCH
 from tests.backends.nki.targets import TARGET

@@ -14,20 +14,39 @@ from numpy.typing import NDArray
 from portakern._contract.backend import DeclinedError
 from portakern._contract.calls import Call, Results
 from portakern._contract.dtypes import Array
-from portakern._contract.fields import arrays_of, complete, form_of, map_fields, replace
-from portakern._dispatch import Route, find_operation, load
-from portakern._libraries.base import Library, import_cupy, map_results
-from portakern._libraries.batching import run_mapped
+from portakern._contract.fields import arrays_of, complete, map_fields, replace
+from portakern._dispatch import Route
+from portakern._libraries.base import SCALARS, Library, import_cupy, map_results
+from portakern._libraries.batching import run_folded
 from portakern._libraries.gradients import Pullback
+from portakern._libraries.jax.callback import blank_of, call_back
+from portakern._libraries.jax.sharding import is_spread, vary_like
 from portakern._libraries.numpy import numpy_dtype
 
 _BACKENDS = {"cpu": "numba", "gpu": "cupy", "neuron": "nki"}
+_SHARDED = "it takes sharded arrays only inside jax.shard_map"
 
 
 class JaxLibrary(Library):
+    takes_batch_axes = True  # Folding them may copy, unless it is left to the callback.
+
+    def call_on_views(self, function: Any, arguments: Any, options: Any) -> Any:
+        # JAX has no views: it would copy a whole cache to swap its axes or add one.
+        backend, values = options.get("backend"), (*arguments, *options.values())
+        on_kernels = backend is None or (type(backend) is str and backend == "numba")
+        if not on_kernels or "out" in options:
+            return None
+        arrays = [x for x in _items(values) if type(x) not in SCALARS]
+        devices = {isinstance(x, jax.Array) and _only_device(x) for x in arrays}
+        if len(devices) > 1 or self.host_view(arguments[0]) is None:
+            return None  # The plan for JAX arrays takes these, or says what is wrong.
+        lent = {name: _viewed(value) for name, value in options.items()}
+        results = function(*_viewed(arguments), **lent)
+        return jax.device_put(results, self.device(arguments[0]))
+
     def check(self, name: str, array: Array) -> Any:
         traced = isinstance(array, jax.core.Tracer)
-        return traced or (array.sharding, array.committed), jax.enable_x64.value
+        return traced or (array.sharding, array.committed), jax.config.jax_enable_x64
 
     def device(self, array: Array) -> Any:
         # JAX moves an array that is not committed to wherever it is used.
@@ -67,18 +86,27 @@ class JaxLibrary(Library):
         if route.requested == "portable" or not _is_traced(call):
             return super().run(route, call)
         call = complete(call)
-        results: Results = _run(_blank(call), route.requested, arrays_of(call))
+        arrays = vary_like(arrays_of(call), arrays_of(call))
+        results: Results = _run(blank_of(call), route.requested, arrays)
         return results
 
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
         if backend != "portable":
             self.check_reach(call.q, backend)
-        if backend in ("portable", "nki"):
+        arrays, rank = arrays_of(call).values(), call.q.ndim - 3
+        borrows = backend in ("numba", "cupy") and not call.is_empty
+        if borrows and _is_traced(call):
+            # XLA would gather the arrays on every GPU, where they may not fit.
+            if backend == "cupy" and any(map(is_spread, arrays)):
+                raise DeclinedError(_SHARDED)
+            return call_back(call, backend, route.requested)
+        if rank > 1:
+            fold = partial(self.attempt, route, backend=backend)
+            return run_folded(self, [fold] * rank, call)
+        if not borrows:
             return route.execute(call, backend)
-        if backend == "numba" and _is_traced(call):
-            return _call_back(call)
-        if not all(map(_only_device, arrays_of(call).values())):
-            raise DeclinedError("JAX does not lend traced or sharded arrays")
+        if not all(map(_only_device, arrays)):
+            raise DeclinedError(_SHARDED)
         if backend == "cupy":
             return _run_on_cuda(route, call)
         return super().attempt(route, call, backend)
@@ -90,50 +118,18 @@ def _only_device(array: Array) -> Any:
     return next(iter(array.devices()))
 
 
+def _items(values: tuple[Any, ...]) -> list[Any]:
+    return [item for x in values for item in (x if type(x) is tuple else (x,))]
+
+
+def _viewed(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_viewed, value))
+    return value if type(value) in SCALARS else np.asarray(value)
+
+
 def _is_traced(call: Call) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in arrays_of(call).values())
-
-
-def _blank(call: Call) -> Call:
-    """Drop a call's arrays. What is left is hashable, and `replace` refills it."""
-    return map_fields(lambda *_: ..., call)
-
-
-def _call_back(call: Call) -> Results:
-    """Have the compiled program call the CPU kernels when it runs."""
-    load("numba").describe()  # By then it would be too late to decline.
-    find_operation("numba", form_of(call))
-    blank, inputs, unmapped = _blank(call), arrays_of(call), Route("numba").dispatch
-    dtypes = {name: array.dtype for name, array in inputs.items()}
-
-    def run_kernel(**words: Array) -> Results:
-        arrays = {n: _from_words(np.asarray(x), dtypes[n]) for n, x in words.items()}
-        run = unmapped if arrays["q"].ndim == 4 else run_mapped
-        return tuple(map(_as_words, run(replace(blank, **arrays))))
-
-    expected = [
-        jax.ShapeDtypeStruct(x.shape, numpy_dtype(x.dtype)) for x in call.results
-    ]
-    words = jax.pure_callback(
-        run_kernel,
-        tuple(jax.eval_shape(_as_words, result) for result in expected),
-        vmap_method="expand_dims",
-        **{name: _as_words(array) for name, array in inputs.items()},
-    )
-    return tuple(map(_from_words, words, (result.dtype for result in expected)))
-
-
-def _as_words(array: Array) -> Array:
-    """Disguise 64-bit elements as pairs of words.
-
-    A callback may run on a thread that `jax.enable_x64` has not reached, where JAX
-    would narrow its arguments and results.
-    """
-    return array[..., None].view(np.uint32) if array.dtype.itemsize == 8 else array
-
-
-def _from_words(array: Array, dtype: Any) -> Array:
-    return array.view(dtype)[..., 0] if dtype.itemsize == 8 else array
 
 
 def _run_on_cuda(route: Route, call: Call) -> Results:
@@ -159,7 +155,8 @@ def _run_on_cuda(route: Route, call: Call) -> Results:
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _run(blank: Call, backend: str | None, arrays: dict[str, Array]) -> Results:
-    return Library.run(LIBRARY, Route(backend), replace(blank, **arrays))
+    results = Library.run(LIBRARY, Route(backend), replace(blank, **arrays))
+    return vary_like(results, arrays)
 
 
 def _run_and_save(

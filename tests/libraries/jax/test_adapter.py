@@ -133,16 +133,6 @@ def test_vmap_over_each_array_alone(function):
     assert mapped
 
 
-@pytest.mark.parametrize("sizes", [(3, 2), (1, 2), (0, 2)], ids=str)
-def test_vmap_is_one_call_with_a_larger_batch(rng, sizes):
-    q, k, v = qkv(rng, Shape((*sizes, 2), 2, 1, 3, 5))
-    attend = partial(pk.attention, causal=True, sinks=[1, 2])
-    with spy_on("numba") as calls:
-        out = np.asarray(jax.vmap(jax.vmap(attend))(*map(jnp.asarray, (q, k, v))))
-    assert [len(call.q) for call in calls] == [4 * sizes[0]] * bool(sizes[0])
-    assert_same(out, attend(q, k, v))
-
-
 def test_a_plan_follows_the_setting_for_64_bits(rng):
     inputs = qkv(rng)
     mask = normal(rng, SMALL.kv_len, "float64")
@@ -219,56 +209,7 @@ def test_float64_when_the_callback_has_to_wait(rng):
             assert_same(out, pk.rope(x, *rows))
 
 
-def test_large_arrays_in_a_chain_of_callbacks(rng):
-    """Callbacks that wait for JAX's own thread pool can hang at such sizes."""
-    x, rows = normal(rng, (8, 2048, 64)), tables(rng, (2048, 32))
-
-    def chain(x):
-        return jax.lax.scan(lambda x, _: (pk.rope(x * 1, *rows), None), x, length=3)[0]
-
-    expected = x
-    for _ in range(3):
-        expected = pk.rope(expected, *rows)
-    assert_same(np.asarray(jax.jit(chain)(x)), expected)
-
-
 def test_out_is_refused(rng):
     x = jnp.asarray(normal(rng, (3, 8)))
     with pytest.raises(TypeError, match="JAX arrays are immutable"):
         pk.attention(x, x, x, out=x)
-
-
-def test_several_devices(python):
-    python(
-        """
-        import jax, numpy as np, pytest, portakern as pk
-        from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-        jax.config.update("jax_num_cpu_devices", 2)
-        first, second = jax.devices()
-        x = np.random.default_rng(0).standard_normal((2, 2, 3, 8), np.float32)
-        options = {"causal": True, "q_offset": [0, 1]}
-        expected = pk.attention(x, x, x, **options)
-
-        y = jax.device_put(x, second)
-        out = pk.attention(y, y, jax.numpy.asarray(x), **options)
-        assert out.device == second and (np.asarray(out) == expected).all()
-        with pytest.raises(TypeError, match="k must be on"):
-            pk.attention(y, jax.device_put(x, first), y)
-
-        by_batch = NamedSharding(Mesh([first, second], "batch"), PartitionSpec("batch"))
-        y = jax.device_put(x, by_batch)
-        with pytest.warns(pk.FallbackWarning, match="sharded"):
-            out = pk.attention(y, y, y, **options)
-        assert out.devices() == {first, second}
-        np.testing.assert_allclose(out, expected, atol=1e-5)
-
-        def attend(x, backend=None):
-            return pk.attention(x, x, x, backend=backend)
-
-        specs = {"in_specs": by_batch.spec, "out_specs": by_batch.spec}
-        mapped = jax.shard_map(attend, mesh=by_batch.mesh, check_vma=False, **specs)
-        for function in (mapped, lambda x: attend(x, "portable")):
-            np.testing.assert_allclose(jax.jit(function)(y), attend(x), atol=1e-5)
-        """
-    )
