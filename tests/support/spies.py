@@ -15,7 +15,7 @@ def forget_plans():
     if adapter := sys.modules.get("portakern._libraries.torch.adapter"):
         adapter._route.cache_clear()
     if callback := sys.modules.get("portakern._libraries.jax.callback"):
-        callback._prepared.cache_clear()
+        callback._callback.cache_clear()
 
 
 def planning_anew():

@@ -4,8 +4,10 @@ Nothing that runs inside the callback may touch a JAX array. Reading one waits f
 threads, and the callback may be occupying the only one.
 """
 
+import atexit
+import os
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -36,13 +38,16 @@ def call_back(call: Call, native: str, requested: str | None) -> Results:
     # Compile now: inside the program, Ctrl-C goes unheard and XLA cannot step in.
     load(native).describe()
     prepare(native, form_of(map_fields(_without_outer_axes, call)))
+    _wait_at_exit()
     places = [name for name, field in FIELDS[type(call)].items() if field.written]
     results = {
         name: jax.ShapeDtypeStruct(result.shape, numpy_dtype(result.dtype))
         for name, result in zip(places, call.results, strict=False)
     }
     arrays = arrays_of(call)
-    kernel = _Kernel(blank_of(call), requested, call.q.ndim - 3, count_devices(arrays))
+    kernel = _callback(
+        blank_of(call), requested, call.q.ndim - 3, count_devices(arrays)
+    )
     expected = jax.eval_shape(lambda x: _swap_layout(call, x), results)
     run = buffer_callback(kernel, expected, vmap_method="expand_dims")
     computed = _swap_layout(call, run(_swap_layout(call, arrays)))
@@ -52,6 +57,23 @@ def call_back(call: Call, native: str, requested: str | None) -> Results:
 def blank_of(call: Call) -> Call:
     """Drop a call's arrays. What is left is hashable, and `replace` refills it."""
     return map_fields(lambda *_: ..., call)
+
+
+@cache
+def _wait_at_exit() -> None:
+    """Let pending programs end first: a callback during Python's exit would abort."""
+    process = os.getpid()
+
+    @atexit.register
+    def wait() -> None:
+        if os.getpid() != process:  # A forked child has none of XLA's threads.
+            return
+        # Programs run in order on each device, and those that span several do too.
+        places: list[Any] = [*jax.local_devices()]
+        if len(places) > 1:
+            mesh = jax.sharding.Mesh(places, "all")
+            places.append(jax.NamedSharding(mesh, jax.sharding.PartitionSpec()))
+        jax.block_until_ready([-jax.device_put(1, place) for place in places])
 
 
 def _without_outer_axes(array: Array, field: Field) -> Array:
@@ -73,38 +95,34 @@ def _swap_layout(call: Call, arrays: dict[str, Array]) -> dict[str, Array]:
     }
 
 
-class _Kernel(NamedTuple):
-    """The callback. It compares by value, so that JAX's caches find it again."""
+@lru_cache(maxsize=256)  # JAX's caches know a callback by its identity.
+def _callback(
+    blank: Call, backend: str | None, rank: int, devices: int
+) -> Callable[..., None]:
+    """Make the callback for calls with `rank` batch axes, on `devices` at once."""
 
-    blank: Call
-    backend: str | None
-    rank: int  # of the batch
-    devices: int  # that run it at once; those of a CPU share its cores
+    @lru_cache(maxsize=64)
+    def prepared(library: Library, depth: int, *signature: object) -> Any:
+        return prepare_mapped(library, depth, rank, backend)
 
-    def __call__(self, context: Any, results: Any, inputs: Any) -> None:
+    def run(view: Callable[[Any], Array], buffers: dict[str, Any]) -> None:
+        views = {name: view(buffer) for name, buffer in buffers.items()}
+        q, signature = views["q"], [(x.shape, x.dtype) for x in views.values()]
+        fill = prepared(library_of("q", q), q.ndim - 3 - rank, *signature)
+        fill(replace(blank, **_swap_layout(blank, views)))
+
+    def callback(context: Any, results: Any, inputs: Any) -> None:
         # Only now is the device known, which may not be the default one.
-        buffers, (kind, index) = inputs | results, inputs["q"].__dlpack_device__()
+        kind, index = inputs["q"].__dlpack_device__()
         if kind == DLPACK_CPU:
-            with thread_limit(max(1, get_num_threads() // self.devices)):
-                self._run(np.asarray, buffers)
+            with thread_limit(max(1, get_num_threads() // devices)):
+                run(np.asarray, inputs | results)
             return
         cupy = import_cupy()
         with cupy.cuda.Device(index), cupy.cuda.Stream.from_external(_Stream(context)):
-            self._run(cupy.from_dlpack, buffers)
+            run(cupy.from_dlpack, inputs | results)
 
-    def _run(self, view: Callable[..., Array], buffers: Any) -> None:
-        views = {name: view(buffer) for name, buffer in buffers.items()}
-        signature = [(x.shape, x.dtype) for x in views.values()]
-        library, depth = library_of("q", views["q"]), views["q"].ndim - 3 - self.rank
-        run = _prepared(self, library, depth, *signature)
-        run(replace(self.blank, **_swap_layout(self.blank, views)))
-
-
-@lru_cache(maxsize=256)
-def _prepared(
-    kernel: _Kernel, library: Library, depth: int, *signature: object
-) -> Callable[[Call], object]:
-    return prepare_mapped(library, depth, kernel.rank, kernel.backend)
+    return callback
 
 
 class _Stream(NamedTuple):

@@ -27,6 +27,7 @@ LAYOUTS = pytest.mark.parametrize("layout", ["bhsd", "bshd"])
 def test_kernels_read_the_callers_memory(rng, transform, layout, batch):
     inputs = qkv(rng, Shape(batch, 4, 2, 5, 7), layout=layout)
     arrays, attend = [*map(jnp.asarray, inputs)], partial(pk.attention, layout=layout)
+    attend(*arrays)  # The first call on JAX arrays is the one that finds the adapter.
     with spy_on("numba") as calls:
         out = transform(attend)(*arrays).block_until_ready()
     (call,) = calls
@@ -179,12 +180,12 @@ def test_no_callback_waits_for_the_threads_that_it_occupies(python, cpus):
         with ThreadPoolExecutor(2) as threads:
             list(threads.map(behind_a_product, range(8)))
 
-        mesh, rows = jax.make_mesh(({cpus},), ("batch",)), jax.P("batch")
+        mesh, rows = jax.make_mesh(({cpus},), ("batch",)), jax.sharding.PartitionSpec("batch")
         each = jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows))
         shards = jax.device_put(x, jax.NamedSharding(mesh, rows))
         for _ in range(4):
             assert (np.asarray(each(shards * 1)) == expected).all()
 
-        compiled(q @ w @ w)  # Python exits while this one is pending.
+        compiled(q @ w @ w), each(shards @ w @ w)  # Python exits while these wait.
         """
     )
