@@ -4,6 +4,7 @@ Only portakern's public API may be used here, so that earlier releases can run t
 To add one, write a function that builds its `Sides`, and list it in a `DUELS`.
 """
 
-from benches.duels import array_options, growing_cache
+from benches.duels import array_options, growing_cache, jax_jit
 
-BY_NAME = {duel.name: duel for duel in (*array_options.DUELS, *growing_cache.DUELS)}
+_DUELS = *array_options.DUELS, *growing_cache.DUELS, *jax_jit.DUELS
+BY_NAME = {duel.name: duel for duel in _DUELS}

@@ -87,8 +87,8 @@ def map_fields(function: Callable[[Array, Field], Any], call: AnyCall) -> AnyCal
     return build(type(call), values)
 
 
-def destinations(call: Call) -> list[Array | None]:
-    """List the places for a call's first results."""
+def destinations(call: Call) -> list[Array]:
+    """List the places for a call's results, with None where it gives none."""
     return [getattr(call, n) for n, x in _ARRAYS[type(call)] if x.written]
 
 

@@ -46,7 +46,8 @@ class JaxLibrary(Library):
 
     def check(self, name: str, array: Array) -> Any:
         traced = isinstance(array, jax.core.Tracer)
-        return traced or (array.sharding, array.committed), jax.config.jax_enable_x64
+        widest = jax.dtypes.canonicalize_dtype(float)  # It follows `jax.enable_x64`.
+        return traced or (array.sharding, array.committed), widest
 
     def device(self, array: Array) -> Any:
         # JAX moves an array that is not committed to wherever it is used.

@@ -4,6 +4,8 @@ Nothing that runs inside the callback may touch a JAX array. Reading one waits f
 threads, and the callback may be occupying the only one.
 """
 
+# mypy: allow-untyped-calls
+
 import atexit
 import os
 from collections.abc import Callable

@@ -30,6 +30,6 @@ def vary_like(arrays: Tree, others: dict[str, Array]) -> Tree:
     """
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return arrays
-    choice = jnp.stack([jnp.ones_like(x, bool, ()) for x in others.values()]).all()
+    choice = jnp.stack([x[..., :0].all() for x in others.values()]).all()
     varying: Tree = jax.tree.map(lambda x: jax.lax.select(choice, x, x), arrays)
     return varying

@@ -180,7 +180,8 @@ def test_no_callback_waits_for_the_threads_that_it_occupies(python, cpus):
         with ThreadPoolExecutor(2) as threads:
             list(threads.map(behind_a_product, range(8)))
 
-        mesh, rows = jax.make_mesh(({cpus},), ("batch",)), jax.sharding.PartitionSpec("batch")
+        mesh = jax.make_mesh(({cpus},), ("batch",))
+        rows = jax.sharding.PartitionSpec("batch")
         each = jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows))
         shards = jax.device_put(x, jax.NamedSharding(mesh, rows))
         for _ in range(4):
