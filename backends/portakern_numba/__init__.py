@@ -11,7 +11,7 @@ from portakern_numba.launch.backward import prepare_backward
 from portakern_numba.launch.exchange import prepare_exchange
 from portakern_numba.launch.indexer import prepare_indexer
 from portakern_numba.launch.rope import prepare_rope
-from portakern_numba.runtime.loading import require_numba
+from portakern_numba.runtime.host import require_host
 from portakern_numba.target import TARGET
 
 __all__ = ["DTYPES", "OPERATIONS", "describe", "prepare_exchange"]
@@ -45,5 +45,5 @@ DTYPES = "bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"
 
 
 def describe() -> str:
-    require_numba()
+    require_host()
     return f"{TARGET.cpu}, {TARGET.registers.name} vectors, {get_num_threads()} threads"

@@ -30,6 +30,14 @@ CONTROL_WORDS, BLOCK_WORDS = 24, 320
 # The *board* of `kernels.sharing`: a count of idle helpers, then an entry per launch.
 IDLE, ENTRY_WORDS, BOARD_WORDS = 0, 8, 72
 
+# Byte offsets in PyArrayObject and PyArray_Descr, as NumPy 2's C ABI fixes them. An
+# object's header is longer in free-threaded builds. `runtime.host` checks them all.
+ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_DTYPE = (
+    object.__basicsize__ + offset for offset in (0, 8, 16, 24, 40)
+)
+DTYPE_CHAR, DTYPE_ITEMSIZE = (object.__basicsize__ + offset for offset in (9, 24))
+TUPLE_ITEMS = tuple.__basicsize__
+
 ITEMSIZE = {
     "bool": 1,
     "float16": 2,

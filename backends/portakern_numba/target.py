@@ -29,8 +29,16 @@ class Target(NamedTuple):
     registers: Registers
 
     @property
+    def is_arm(self) -> bool:
+        return _is_arm(self.triple)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
     def converts_float16(self) -> bool:
-        return _is_arm(self.triple) or "+f16c" in self.features.split(",")
+        return self.is_arm or "+f16c" in self.features.split(",")
 
     @property
     def panel_vectors(self) -> int:

@@ -4,19 +4,17 @@
 `ExchangeLinks`. Objects are addresses here, and returning 0 raises the pending error.
 """
 
-from portakern_numba.jobs import ExchangeLinks
-from portakern_numba.simd import inline
-from portakern_numba.simd.atomics import read, write
-from portakern_numba.simd.foreign import (
+from portakern_numba.jobs import (
     ARRAY_DATA,
     ARRAY_DTYPE,
     ARRAY_RANK,
     ARRAY_SHAPE,
     ARRAY_STRIDES,
-    c_function,
-    call_address,
-    stack_words,
+    ExchangeLinks,
 )
+from portakern_numba.simd import inline
+from portakern_numba.simd.atomics import read, write
+from portakern_numba.simd.foreign import c_function, call_address, stack_words
 
 __all__ = ["adopt", "release", "view"]
 

@@ -27,6 +27,7 @@ from portakern_numba.simd.atomics import (
     write_if_zero,
     yield_cpu,
 )
+from portakern_numba.simd.float_mode import enter_default_mode, restore_mode
 from portakern_numba.simd.foreign import call_address
 
 __all__ = ["lead", "watch"]
@@ -91,8 +92,10 @@ def _wait(waited: int) -> int:
 
 @inline
 def _run_tasks(block: int, scratch: int) -> None:
+    mode = enter_default_mode()
     while not read(block, CANCELLED):
         task = fetch_and_add(block, NEXT_TASK, 1)
         if task >= read(block, TASKS):
-            return
+            break
         call_address(read(block, RUN_TASK), block, scratch, task)
+    restore_mode(mode)

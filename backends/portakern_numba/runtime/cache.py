@@ -16,6 +16,7 @@ from pathlib import Path
 import llvmlite
 
 from portakern import _contract
+from portakern_numba.jobs import ARRAY_DATA, TUPLE_ITEMS
 from portakern_numba.target import TARGET
 
 _PACKAGE = Path(__file__).parents[1]
@@ -46,7 +47,8 @@ def _fingerprint() -> str:
     folders = _PACKAGE, Path(_contract.__file__).parent
     sources = [source for x in folders for source in sorted(x.rglob("*.py"))]
     versions = llvmlite.__version__, sys.version
-    digest = hashlib.sha256(repr((TARGET, versions)).encode())
+    headers = ARRAY_DATA, TUPLE_ITEMS  # Builds of one Python version may differ.
+    digest = hashlib.sha256(repr((TARGET, versions, headers)).encode())
     for source in sources:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]

@@ -10,8 +10,8 @@ in Python would take longer than a small call's arithmetic.
 release the GIL for. ``run_shared(job, scratch, tasks, board, helpers)`` leads a short
 launch, without the GIL, for helpers that are already watching the board.
 
-All but ``run_task`` are built-in functions. Their links are None and the address of
-`kernels.sharing.lead`.
+All but ``run_task`` are built-in functions. Their links are None, the address of
+`kernels.sharing.lead`, and the type and text of the error for too much scratch.
 """
 
 import importlib
@@ -45,20 +45,13 @@ from portakern_numba.simd.fields import (
     scratch_type,
     word_count,
 )
-from portakern_numba.simd.foreign import (
-    ARRAY_DATA,
-    ARRAY_DTYPE,
-    ARRAY_RANK,
-    ARRAY_SHAPE,
-    ARRAY_STRIDES,
-    DTYPE_CHAR,
-    DTYPE_ITEMSIZE,
-    TUPLE_ITEMS,
-)
+from portakern_numba.simd.float_mode import emit_enter, emit_leave
 from portakern_numba.simd.vector import FLOATS
 from portakern_numba.target import TARGET, Target
 
 _OBJECTS = ADDRESS.as_pointer()
+# More than any machine holds, yet a block's worth of such arrays sums within a word.
+_LONGEST_SCRATCH = 2**48
 
 
 def build_module(name: str, acc_dtype: str, stored: str, target: Target) -> Any:
@@ -79,7 +72,7 @@ def build_module(name: str, acc_dtype: str, stored: str, target: Target) -> Any:
         run_task = _emit_run_task(entry, job, scratch, lowered)
         fill_block = _emit_fill_block(entry, job, scratch, run_task)
         _emit_unpack(entry, fill_block)
-        _emit_run_alone(entry, fill_block, run_task)
+        _emit_run_alone(entry, fill_block, run_task, target)
         _emit_run_shared(entry, fill_block)
         return link_and_optimise(entry, [lowered.library], target)
 
@@ -108,7 +101,7 @@ def _word(builder: Any, words: Any, index: int) -> Any:
 
 
 def _item(builder: Any, record: Any, index: int) -> Any:
-    items = builder.bitcast(builder.gep(record, [WORD(TUPLE_ITEMS)]), _OBJECTS)
+    items = builder.bitcast(builder.gep(record, [WORD(jobs.TUPLE_ITEMS)]), _OBJECTS)
     return builder.load(_word(builder, items, index))
 
 
@@ -135,6 +128,10 @@ def _emit_fill_block(
     for index, (kind, word) in enumerate(_scratch_arrays(scratch)):
         builder.store(size, _word(builder, offsets, word))
         length = _integer(builder, _item(builder, lengths, index))
+        # As unsigned, this includes -1, which a length beyond 64 bits has become.
+        too_long = builder.icmp_unsigned(">", length, WORD(_LONGEST_SCRATCH))
+        with builder.if_then(too_long, likely=False):
+            _raise_memory_error(builder, links)
         size = builder.add(size, builder.mul(length, WORD(jobs.ITEMSIZE[kind.stored])))
         size = _round_up(builder, size, jobs.SCRATCH_ALIGNMENT)
     builder.store(size, _word(builder, block, jobs.SCRATCH_BYTES))
@@ -143,6 +140,12 @@ def _emit_fill_block(
     )
     builder.ret(size)
     return builder.function
+
+
+def _raise_memory_error(builder: Any, links: Any) -> None:
+    kind, text = (_item(builder, links, index) for index in (2, 3))
+    call_llvm(builder, "PyErr_SetObject", ir.VoidType(), kind, text)
+    builder.ret(WORD(0))
 
 
 def _scratch_arrays(scratch: FieldsType) -> list[tuple[Any, int]]:
@@ -174,15 +177,17 @@ def _unpack_array(builder: Any, array: Any, words: Any) -> None:
     fields = {
         name: _word(builder, words, offset) for name, _, offset in TENSOR.layout()
     }
-    descr = member(array, ARRAY_DTYPE, ADDRESS)
-    builder.store(member(array, ARRAY_DATA, WORD), fields["address"])
-    builder.store(builder.zext(member(descr, DTYPE_CHAR, BYTE), WORD), fields["dtype"])
-    builder.store(member(descr, DTYPE_ITEMSIZE, WORD), fields["itemsize"])
-    shape, strides = (
-        member(array, ARRAY_SHAPE, WORDS),
-        member(array, ARRAY_STRIDES, WORDS),
+    descr = member(array, jobs.ARRAY_DTYPE, ADDRESS)
+    builder.store(member(array, jobs.ARRAY_DATA, WORD), fields["address"])
+    builder.store(
+        builder.zext(member(descr, jobs.DTYPE_CHAR, BYTE), WORD), fields["dtype"]
     )
-    rank = builder.zext(member(array, ARRAY_RANK, INT32), WORD)
+    builder.store(member(descr, jobs.DTYPE_ITEMSIZE, WORD), fields["itemsize"])
+    shape, strides = (
+        member(array, jobs.ARRAY_SHAPE, WORDS),
+        member(array, jobs.ARRAY_STRIDES, WORDS),
+    )
+    rank = builder.zext(member(array, jobs.ARRAY_RANK, INT32), WORD)
     rank = builder.select(builder.icmp_signed("<", rank, WORD(RANK)), rank, WORD(RANK))
     with cgutils.for_range(builder, rank) as loop:
         size, stride = (
@@ -216,7 +221,7 @@ def _emit_run_task(
 
 
 def _filled(builder: Any, fill_block: Any, block: Any) -> Any:
-    """Fill a block from a built-in's arguments, and raise if one was no number."""
+    """Fill a block from a built-in's arguments, and raise if one is unfit."""
     links, arguments, _ = builder.function.args
     size = builder.call(fill_block, [block, links, arguments])
     error = call_llvm(builder, "PyErr_Occurred", ADDRESS)
@@ -241,7 +246,7 @@ def _launching(builder: Any, fill_block: Any) -> Iterator[tuple[Any, Any]]:
     size = builder.add(_filled(builder, fill_block, block), WORD(jobs.CACHE_LINE))
     memory = call_llvm(builder, "malloc", ADDRESS, size)
     with builder.if_then(cgutils.is_null(builder, memory)):
-        builder.ret(call_llvm(builder, "PyErr_NoMemory", WORD))
+        _raise_memory_error(builder, builder.function.args[0])
     yield block, _round_up(builder, builder.ptrtoint(memory, WORD), jobs.CACHE_LINE)
     call_llvm(builder, "free", ir.VoidType(), memory)
     none = _item(builder, builder.function.args[0], 0)
@@ -249,12 +254,16 @@ def _launching(builder: Any, fill_block: Any) -> Iterator[tuple[Any, Any]]:
     builder.ret(builder.ptrtoint(none, WORD))
 
 
-def _emit_run_alone(module: Any, fill_block: Any, run_task: Any) -> None:
+def _emit_run_alone(
+    module: Any, fill_block: Any, run_task: Any, target: Target
+) -> None:
     builder, _ = _begin(module, "run_alone", ADDRESS, _OBJECTS, WORD)
     with _launching(builder, fill_block) as (block, memory):
         tasks = builder.load(_word(builder, block, jobs.TASKS))
+        mode = emit_enter(builder, target)
         with cgutils.for_range(builder, tasks) as loop:
             builder.call(run_task, [block, memory, loop.index])
+        emit_leave(builder, target, mode)
 
 
 def _emit_run_shared(module: Any, fill_block: Any) -> None:

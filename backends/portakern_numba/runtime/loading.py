@@ -2,26 +2,27 @@
 
 import ctypes
 import gc
-import logging  # noqa: F401 - for the order of the fork hooks below
-import os
-import threading
+import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from importlib.util import find_spec
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from portakern._contract.backend import DeclinedError
+from portakern._contract.shelter import sheltered
 from portakern_numba.runtime.builtin import builtin
 from portakern_numba.runtime.cache import cached
+from portakern_numba.runtime.host import require_host
 from portakern_numba.target import TARGET
 
 _PYTHON_API = (
     "PyDict_GetItem",
     "PyErr_NoMemory",
     "PyErr_Occurred",
+    "PyErr_SetObject",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
     "PyFloat_AsDouble",
@@ -42,8 +43,13 @@ _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
 _Lead = ctypes.CFUNCTYPE(_WORD, _ADDRESS, _ADDRESS, _ADDRESS, _WORD)
 _Watch = ctypes.CFUNCTYPE(_WORD, _ADDRESS, _ADDRESS, _WORD)
 
-_engines: dict[tuple[str, ...], Any] = {}  # They own the code's memory.
-_lock = threading.RLock()
+_TOO_LARGE = "there is not enough scratch memory for the call; check its shapes"
+
+_Key = tuple[str, ...]
+_engines: list[Any] = []  # They own the code's memory.
+_loaded: dict[_Key, dict[str, int]] = {}  # the addresses of functions, by name
+# A reason and its cause. The empty key's is a failure to import Numba.
+_failed: dict[_Key, tuple[str, Exception]] = {}
 
 
 class Kernel(NamedTuple):
@@ -61,16 +67,12 @@ class Sharing(NamedTuple):
     watch: Callable[..., int]
 
 
-def require_numba() -> None:
-    if not find_spec("numba"):
-        raise DeclinedError("Numba is not installed; run: pip install numba")
-
-
 @cache
 def load_kernel(name: str, acc_dtype: str, stored: str | None = None) -> Kernel:
     """Return ``kernels.<name>``, which sums in `acc_dtype` and reads `stored`."""
     load_sharing()  # Now, so that nothing is left to fail between two launches.
-    links = None, *_load(("lead",), "sharing")
+    lead, _ = _load(Sharing._fields, "sharing")
+    links = None, lead, MemoryError, _TOO_LARGE
     addresses = _load(Kernel._fields, name, acc_dtype, stored or acc_dtype)
     return Kernel(*(builtin(name, address, links) for address in addresses))
 
@@ -86,21 +88,66 @@ def load_exchange() -> list[int]:
 
 
 def _load(functions: tuple[str, ...], *key: str) -> list[int]:
-    """Return functions' addresses. Every use of LLVM is under the lock."""
-    with _lock:
-        if key not in _engines:
-            require_numba()
-            code = cached("-".join(key), lambda: _compile(*key))
-            for name in _PYTHON_API:
-                address = ctypes.cast(getattr(ctypes.pythonapi, name), _ADDRESS)
-                llvm.add_symbol(name, address.value)
-            engine = llvm.create_mcjit_compiler(
-                llvm.parse_assembly(""), TARGET.machine()
-            )
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _engines[key] = engine
-        return [_engines[key].get_function_address(name) for name in functions]
+    """Return functions' addresses, or decline. All use of LLVM is sheltered."""
+    if key not in _loaded:
+        require_host()
+        _decline_if_failed(key)
+        sheltered(partial(_load_once, functions, key))
+    return [_loaded[key][name] for name in functions]
+
+
+def _load_once(functions: tuple[str, ...], key: _Key) -> None:
+    if key in _loaded:  # by the job that this one waited for
+        return
+    with _declining(key, f"build {'-'.join(key)}"):
+        code = cached("-".join(key), lambda: _compile(*key))
+        _loaded[key] = _link(code, functions)
+
+
+def _link(code: bytes, functions: tuple[str, ...]) -> dict[str, int]:
+    for name in _PYTHON_API:
+        address = ctypes.cast(getattr(ctypes.pythonapi, name), _ADDRESS)
+        llvm.add_symbol(name, address.value)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), TARGET.machine())
+    _engines.append(engine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    addresses = {name: engine.get_function_address(name) for name in functions}
+    if not all(addresses.values()):
+        raise LookupError(f"the code lacks one of {functions}")
+    return addresses
+
+
+@contextmanager
+def _declining(key: _Key, action: str) -> Iterator[None]:
+    """Decline on any failure, and from then on without trying: it takes seconds."""
+    _decline_if_failed(key)
+    try:
+        yield
+    except (DeclinedError, MemoryError):  # There may be more memory next time.
+        raise
+    except Exception as error:
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+        reason = (
+            f"Numba {_numba_version()} with llvmlite {llvmlite.__version__} cannot "
+            f"{action} ({cause}); upgrade portakern, or install another Numba"
+        )
+        _failed[key] = reason, error
+    _decline_if_failed(key)
+
+
+def _decline_if_failed(key: _Key) -> None:
+    if key in _failed:
+        reason, error = _failed[key]
+        raise DeclinedError(reason) from error
+
+
+def _numba_version() -> str:
+    from importlib import metadata  # It is slow to import.
+
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("numba")
+    return "(unknown version)"
 
 
 @contextmanager
@@ -117,7 +164,7 @@ def _without_collection() -> Iterator[None]:
 
 @_without_collection()
 def _compile(*key: str) -> bytes:
-    try:
+    with _declining((), "be imported"):
         # Importing Numba is slow, and only a cache miss needs it.
         from numba import config
 
@@ -126,27 +173,9 @@ def _compile(*key: str) -> bytes:
                 "NUMBA_DISABLE_JIT is set, and the kernels need the JIT"
             )
         from portakern_numba.runtime import entry
-    except ImportError as error:
-        raise DeclinedError(f"Numba cannot be imported: {error}") from error
     if len(key) == 1:
         module = entry.build_plain(*key)
     else:
         name, acc_dtype, stored = key
         module = entry.build_module(name, acc_dtype, stored, TARGET)
     return bytes(TARGET.machine().emit_object(module))
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    # Forking in mid-compilation would leave the child with the compiler's locks held.
-    # Hooks run last to first, and this one must wait before logging's takes its lock,
-    # which Numba needs in order to finish.
-    os.register_at_fork(
-        before=lambda: _lock.acquire(),
-        after_in_parent=lambda: _lock.release(),
-        after_in_child=_renew_lock,
-    )

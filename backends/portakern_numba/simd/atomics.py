@@ -39,7 +39,7 @@ def write_if_zero(builder: Any, address: Value, index: Value, value: Value) -> A
 @primitive(lambda: types.none)
 def pause(builder: Any) -> None:
     """Leave the core to its other hardware thread for a moment."""
-    if TARGET.triple.startswith("x86_64"):
+    if TARGET.is_x86:
         call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
     else:
         builder.fence(_ORDER)  # Every CPU has it, and it slows the loop too.

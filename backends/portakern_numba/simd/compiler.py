@@ -18,6 +18,7 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin
 
+from portakern._contract.shelter import stop_if_unwanted
 from portakern_numba.target import Target
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -129,6 +130,7 @@ class _Unoptimised(CodeLibrary):  # type: ignore[misc]
 
 
 def lower_function(function: Any, arg_types: Sequence[Any], attribute: str) -> Any:
+    stop_if_unwanted()
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.no_rewrites = True
@@ -158,6 +160,7 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 def link_and_optimise(entry: Any, libraries: list[Any], target: Target) -> Any:
     """Join entry points with `libraries` and their callees, and optimise."""
+    stop_if_unwanted()
     module = llvm.parse_assembly(str(entry))
     exported = {f.name for f in module.functions if not f.is_declaration}
     pending, linked = list(libraries), set()
@@ -179,7 +182,16 @@ def link_and_optimise(entry: Any, libraries: list[Any], target: Target) -> Any:
     options.loop_unrolling = options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
+    _refuse_numba_symbols(module)
+    stop_if_unwanted()
     return module
+
+
+def _refuse_numba_symbols(module: Any) -> None:
+    """A later process loads the code without Numba, and LLVM would abort it."""
+    for symbol in (*module.functions, *module.global_variables):
+        if symbol.is_declaration and symbol.name.startswith(("numba", "NRT", "_ZN")):
+            raise RuntimeError(f"the code needs {symbol.name}, from Numba's runtime")
 
 
 def _module_of(library: Any) -> Any:

@@ -8,13 +8,6 @@ from numba import types
 
 from portakern_numba.simd.compiler import WORD, Value, call_llvm, primitive
 
-# Byte offsets in PyArrayObject and PyArray_Descr, as NumPy 2's C ABI fixes them.
-ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_DTYPE = (
-    object.__basicsize__ + offset for offset in (0, 8, 16, 24, 40)
-)
-DTYPE_CHAR, DTYPE_ITEMSIZE = (object.__basicsize__ + offset for offset in (9, 24))
-TUPLE_ITEMS = tuple.__basicsize__
-
 
 def c_function(name: str) -> Callable[..., int]:
     """Return the primitive that calls a function listed in `loading`."""
