@@ -1,6 +1,5 @@
 """Choose the back end for a call, and fall back when it declines."""
 
-import importlib
 import sys
 import warnings
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import cast
 from portakern._contract.backend import Backend, DeclinedError, Operation, Run
 from portakern._contract.calls import Call, Results
 from portakern._contract.fields import Spec, form_of, options_set
+from portakern._contract.shelter import import_whole
 
 MODULES = {
     "numba": "portakern_numba",
@@ -54,10 +54,13 @@ def available_backends() -> list[str]:
 def load(name: str) -> Backend:
     """Import a back end on first use, or decline."""
     try:
-        return cast(Backend, importlib.import_module(MODULES[name]))
-    except ImportError as error:
+        return cast(Backend, import_whole(MODULES[name]))
+    except (DeclinedError, MemoryError):
+        raise
+    except Exception as error:  # A changed or broken dependency may raise anything.
         raise DeclinedError(
-            f"it cannot be imported ({error}); reinstall portakern and its dependencies"
+            f"it cannot be imported ({type(error).__name__}: {error}); "
+            "reinstall portakern and its dependencies"
         ) from error
 
 
@@ -110,8 +113,8 @@ class Route:
             return (attempt or Route.execute)(self, call, name)
         except DeclinedError as reason:
             message = f"the {name} back end cannot run {call.name}: {reason}"
-        if self.requested:
-            raise BackendError(message)
+            if self.requested:
+                raise BackendError(message) from reason.__cause__
         if message not in _reported:
             text = f"{message}. Using the slower portable back end."
             warnings.warn(text, FallbackWarning, stacklevel=_caller_level())

@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from array_api_compat import array_namespace
-
 from portakern._contract.calls import KeyedCall
 from portakern._contract.dtypes import Array, dtype_name
+from portakern._contract.namespace import array_namespace
 
 FAR = 2**61
 """Kernels clip what they read from index arrays to this, so that no sum overflows."""

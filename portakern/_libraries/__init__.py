@@ -1,11 +1,11 @@
 """One adapter per array library, found by the type of an array."""
 
-import importlib
 import sys
 
 import array_api_compat
 
 from portakern._contract.dtypes import Array
+from portakern._contract.shelter import import_whole
 from portakern._libraries.base import Library
 from portakern._libraries.numpy import LIBRARY as NUMPY
 
@@ -50,7 +50,9 @@ def find_library(value: object) -> Library | None:
 def _adapt(value: object) -> Library | None:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        # torch.compile can follow an import statement, but not importlib.
+        # torch.compile can follow an import statement, but no other way to import.
+        if not torch.compiler.is_compiling():
+            import_whole(f"{__name__}.torch.adapter")
         from portakern._libraries.torch.adapter import LIBRARY
 
         return LIBRARY
@@ -59,6 +61,6 @@ def _adapt(value: object) -> Library | None:
     for base in type(value).__mro__:
         adapter = _ADAPTERS.get(base.__module__.partition(".")[0])
         if adapter is not None:
-            library: Library = importlib.import_module(f"{__name__}.{adapter}").LIBRARY
+            library: Library = import_whole(f"{__name__}.{adapter}").LIBRARY
             return library
     return Library(array_api_compat.array_namespace(value))

@@ -1,5 +1,6 @@
 """The adapter for NumPy arrays."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from portakern._contract.backend import Run
 from portakern._contract.dtypes import Array
+from portakern._contract.shelter import import_whole
 from portakern._dispatch import Route
 from portakern._libraries.base import Library
 
@@ -14,7 +16,10 @@ from portakern._libraries.base import Library
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
         return np.dtype(name)
-    import ml_dtypes  # It takes longer to import than the rest of the package.
+    # It takes longer to import than the rest of the package.
+    if "ml_dtypes" not in sys.modules:
+        import_whole("ml_dtypes")
+    import ml_dtypes  # torch.compile can follow only this way to import.
 
     bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return bfloat16
@@ -43,7 +48,8 @@ class NumpyLibrary(Library):
     takes_host_arguments = True
 
     def check(self, name: str, array: Array) -> str:
-        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        is_subclass = type(array) is not np.ndarray
+        if is_subclass and isinstance(array, import_whole("numpy.ma").MaskedArray):
             raise TypeError(
                 f"{name} is a masked array, whose mask would be ignored; "
                 f"pass {name}.filled(...), and hide keys with mask="

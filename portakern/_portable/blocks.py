@@ -10,6 +10,7 @@ import numpy as np
 from portakern._contract.backend import Operation
 from portakern._contract.calls import Call, KeyedCall, Results
 from portakern._contract.dtypes import Array, acc_dtype
+from portakern._contract.namespace import array_namespace
 from portakern._portable.softmax import RunningSoftmax
 
 BLOCK_ELEMENTS = 1 << 20
@@ -46,7 +47,7 @@ class Workspace:
     """The namespace, device and accumulation dtype that a call computes in."""
 
     def __init__(self, like: Array) -> None:
-        self.xp = array_api_compat.array_namespace(like)
+        self.xp = array_namespace(like)
         # JAX moves constants to where they are used, even across several devices.
         follows = array_api_compat.is_jax_array(like)
         self.device = None if follows else array_api_compat.device(like)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy._core._multiarray_umath import _ARRAY_API
 
 from portakern._contract.backend import DeclinedError, Exchange
+from portakern._contract.shelter import import_whole
 from portakern_numba.jobs import ExchangeLinks
 from portakern_numba.runtime.builtin import builtin
 from portakern_numba.runtime.loading import load_exchange
@@ -43,8 +44,7 @@ class _ExchangeApi(ctypes.Structure):
 
 
 def prepare_exchange(exchange_api: object) -> Exchange:
-    import ml_dtypes  # noqa: F401 - it names bfloat16, and is slow to import
-
+    import_whole("ml_dtypes")  # It names bfloat16, and is slow to import.
     api = _ExchangeApi.from_address(_open_capsule(exchange_api, b"dlpack_exchange_api"))
     if api.major != _DLPACK_MAJOR or not api.dltensor_from_py_object_no_sync:
         raise DeclinedError("the library's DLPack exchange API cannot describe tensors")
