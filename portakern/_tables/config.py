@@ -1,110 +1,106 @@
-"""Find RoPE's settings in a Hugging Face config, however it spells them."""
+"""The checked values of one layer type's RoPE settings."""
 
-import json
-import os
 import sys
-from collections.abc import Mapping
 from numbers import Real
-from pathlib import Path
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any
 
+from portakern._tables.doubts import doubts_about
+from portakern._tables.loading import Config, brief, load
+from portakern._tables.model import ORIGINAL_LENGTH, SHARE
+from portakern._tables.settings import Settings
+from portakern._tables.text_model import find_text_model, parts_of
 
-@runtime_checkable
-class HasToDict(Protocol):
-    def to_dict(self) -> Mapping[str, Any]: ...
-
-
-Config: TypeAlias = Mapping[str, Any] | HasToDict | str | os.PathLike[str]
-Values: TypeAlias = dict[str, Any]
-
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
-
-# What RoPE reads from the top level of a config, under each of its spellings.
-_SPELLINGS = {
-    "rope_theta": ("rope_theta", "rotary_emb_base"),
-    "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
-    "qk_rope_head_dim": ("qk_rope_head_dim",),
-    "head_dim": ("head_dim",),
-    "hidden_size": ("hidden_size",),
-    "num_attention_heads": ("num_attention_heads",),
-    "max_position_embeddings": ("max_position_embeddings",),
-}
+MAX_DIM = 2**16
 
 
 class RopeConfig:
-    """One layer type's settings, flattened. A null is the same as no value."""
-
     def __init__(self, config: Config, layer_type: str | None) -> None:
         if not isinstance(layer_type, str | None):
-            raise TypeError(f"layer_type must be a str or None, got {layer_type!r}")
-        top = _load(config)
-        top = _section(top, "text_config") or top
-        self.model_type = str(top.get("model_type", ""))
-        top |= _layer_overrides(top, layer_type)
-        self.values: Values = {
-            name: top[spelling]
-            for name, spellings in _SPELLINGS.items()
-            for spelling in reversed(spellings)
-            if spelling in top
-        }
-        self.values |= _parameters(top, layer_type)
-        if _ORIGINAL_LENGTH in top:
-            self.values[_ORIGINAL_LENGTH] = top[_ORIGINAL_LENGTH]
-        if "rotary_dim" in top and "rope_parameters" not in top:
-            self.values["rotary_dim"] = top["rotary_dim"]  # GPT-J, MiniMax-M2
+            raise TypeError(
+                f"layer_type must be a str or None, got {brief(layer_type)}"
+            )
+        text = find_text_model(load(config))
+        settings = Settings(text.top, text.model)
+        self.top, self.model, self.model_type = text.top, text.model, text.model_type
+        self.values = settings.of(layer_type)
+        self.doubts = list(doubts_about(text, settings, self.values))
         self.type = self.values.get("rope_type", "default")
+        if not isinstance(self.type, str):
+            raise ValueError(
+                f"config's rope_type must be a string, got {brief(self.type)}"
+            )
+        self.type = self.model.types.get(self.type, self.type)
         if self.type in ("su", "yarn") and "long_factor" in self:
             self.type = "longrope"  # Phi-3's first configs used those names.
+        if text.known and self._share_is_unread():
+            self.doubts.append(
+                f"config has {SHARE} {self.values.pop(SHARE)}, which model_type "
+                f"{brief(self.model_type)} does not read; the tables ignore it"
+            )
+        # ChatGLM2 divides positions by the ratio that later ones multiply theta by.
+        if "theta_ratio" in self and "chatglm2" in str(self.top.get("_name_or_path")):
+            self.type, self.values["factor"] = "linear", self.values.pop("theta_ratio")
 
     def __contains__(self, name: str) -> bool:
         return name in self.values
 
     def number(self, name: str, default: float | None = None) -> float:
         """Read a number that is not negative."""
-        return _number(name, self._get(name, default))
+        return _number(self._key(name), self._get(name, default))
 
     def positive(self, name: str, default: float | None = None) -> float:
         value = self.number(name, default)
         if value == 0:
-            raise ValueError(f"config's {name} must be positive, got 0")
+            raise ValueError(f"config's {self._key(name)} must be positive, got 0")
         return value
 
     def count(self, name: str) -> int:
         value = self.positive(name)
         if not value.is_integer():
-            raise ValueError(f"config's {name} must be a whole number, got {value}")
+            raise ValueError(
+                f"config's {self._key(name)} must be a whole number, got {value}"
+            )
         return int(value)
 
-    def numbers(self, name: str, length: int) -> list[float]:
-        values = self._get(name, None)
+    def numbers(self, name: str, length: int, default: object = None) -> list[float]:
+        values = self._get(name, default)
         if not isinstance(values, list | tuple) or len(values) != length:
+            is_list = isinstance(values, list | tuple)
+            found = f"a list of {len(values)}" if is_list else brief(values)
             raise ValueError(
-                f"config's {name} must be a list of {length} numbers, got {values!r}"
+                f"config's {name} must be a list of {length} numbers, got {found}"
             )
         return [_number(f"{name}[{i}]", value) for i, value in enumerate(values)]
 
     def flag(self, name: str, default: bool) -> bool:
         value = self._get(name, default)
         if value not in (True, False):
-            raise ValueError(f"config's {name} must be true or false, got {value!r}")
+            raise ValueError(
+                f"config's {self._key(name)} must be true or false, got {brief(value)}"
+            )
         return bool(value)
 
     @property
     def theta(self) -> float:
-        return self.positive("rope_theta", 10000.0)
+        return self.positive("rope_theta", 10000.0) * self.positive("theta_ratio", 1)
 
     @property
     def head_dim(self) -> int:
-        if "qk_rope_head_dim" in self:
-            return self.count("qk_rope_head_dim")
-        if "head_dim" in self:
-            return self.count("head_dim")
+        for name in ("qk_rope_head_dim", "head_dim"):
+            if name in self:
+                return _size(self._key(name), self.count(name))
         if "hidden_size" in self and "num_attention_heads" in self:
-            return self.count("hidden_size") // self.count("num_attention_heads")
+            width = self.model.widening * self.count("hidden_size")
+            heads = self.count("num_attention_heads")
+            return _size("hidden_size / num_attention_heads", width // heads)
+        hint = ""
+        if parts := parts_of(self.top):
+            hint = f"; pass one of its parts, {brief(parts)}"
+        elif self.model_type:
+            hint = f"; no default is known for model_type {brief(self.model_type)}"
         raise ValueError(
             "config must give the head size as qk_rope_head_dim, as head_dim, or as "
-            "hidden_size and num_attention_heads, but has none of them"
+            "hidden_size and num_attention_heads, but has none of them" + hint
         )
 
     @property
@@ -122,7 +118,7 @@ class RopeConfig:
             # That is the rotated part already. Mistral 4 also gives it as a share.
             return self.head_dim
         if "rotary_dim" in self and "partial_rotary_factor" not in self:
-            return self.count("rotary_dim")
+            return _size("rotary_dim", self.count("rotary_dim"))
         return int(self.head_dim * self.rotated_share)
 
     @property
@@ -132,126 +128,42 @@ class RopeConfig:
     @property
     def original_length(self) -> int:
         """The context length before it was stretched."""
-        if _ORIGINAL_LENGTH in self:
-            return self.count(_ORIGINAL_LENGTH)
+        if ORIGINAL_LENGTH in self:
+            return self.count(ORIGINAL_LENGTH)
         return self.max_length
+
+    def _share_is_unread(self) -> bool:
+        """Most models read the share only to scale, and otherwise turn whole heads."""
+        if self.model.share or self.model.latent or self.type != "default":
+            return False
+        return self.rotated_share != 1
+
+    def _key(self, name: str) -> str:
+        """Spell a setting as the file does."""
+        own = self.model.names.get(name, name)
+        return own if own.partition(".")[0] in self.top else name
 
     def _get(self, name: str, default: object) -> Any:
         value = self.values.get(name, default)
         if value is None:
             raise ValueError(
-                f"config must give {name} for the RoPE type {self.type!r}, "
-                f"but has only {sorted(self.values)}"
+                f"config must give {name} for the RoPE type {brief(self.type)}, "
+                f"but has only {brief(sorted(self.values))}"
             )
         return value
 
 
 def _number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise ValueError(f"config's {name} must be a number, got {value!r}")
+        raise ValueError(f"config's {name} must be a number, got {brief(value)}")
     if value < 0 or not value <= sys.float_info.max:
-        raise ValueError(f"config's {name} must be finite and 0 or more, got {value}")
+        raise ValueError(
+            f"config's {name} must be finite and 0 or more, got {brief(value)}"
+        )
     return float(value)
 
 
-def _load(config: object) -> Values:
-    if isinstance(config, str | os.PathLike):
-        config = _read_json(Path(config))
-    elif isinstance(config, HasToDict):
-        config = _as_dict(config)
-    if not isinstance(config, Mapping):
-        raise TypeError(
-            "config must be a mapping, an object with to_dict() or a path to "
-            f"config.json, got {type(config).__name__}"
-        )
-    return _without_nulls(config)
-
-
-def _as_dict(config: HasToDict) -> Mapping[str, Any]:
-    """Add the standard names that a transformers config has for its own ones."""
-    values = config.to_dict()
-    aliases = getattr(config, "attribute_map", {}).items()
-    return {**{name: values.get(own) for name, own in aliases}, **values}
-
-
-def _read_json(path: Path) -> Values:
-    if path.is_dir():
-        path /= "config.json"
-    try:
-        # Given bytes, json detects UTF-8, -16 and -32, with or without their marks.
-        values = json.loads(path.read_bytes())
-    except UnicodeDecodeError as error:
-        raise ValueError(f"config {path} must be saved as UTF-8: {error}") from error
-    except json.JSONDecodeError as error:
-        raise ValueError(f"config {path} is not valid JSON: {error}") from error
-    if not isinstance(values, dict):
-        kind = type(values).__name__
-        raise ValueError(f"config {path} must hold a JSON object, got a {kind}")
-    return values
-
-
-def _without_nulls(values: Mapping[str, Any]) -> Values:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _section(values: Mapping[str, Any], name: str) -> Values:
-    section = values.get(name, {})
-    if isinstance(section, HasToDict):
-        section = _as_dict(section)
-    if not isinstance(section, Mapping):
-        raise ValueError(f"config's {name} must be a mapping, got {section!r}")
-    return _without_nulls(section)
-
-
-def _rope_section(values: Values, name: str) -> Values:
-    section = _section(values, name)
-    if "type" in section:
-        section.setdefault("rope_type", section.pop("type"))
-    return section
-
-
-def _by_layer_type(section: Values) -> dict[str, Values]:
-    names = (name for name, value in section.items() if isinstance(value, Mapping))
-    return {name: _rope_section(section, name) for name in names}
-
-
-def _parameters(top: Values, layer_type: str | None) -> Values:
-    """Return the RoPE parameters of one type of layer."""
-    parameters = _rope_section(top, "rope_parameters")
-    # As in transformers, rope_scaling wins: people add it by hand to saved configs.
-    scaling = _rope_section(top, "rope_scaling")
-    by_type = _by_layer_type(parameters | scaling)
-    if _FULL in by_type and not _by_layer_type(scaling):
-        by_type[_FULL] |= scaling
-    by_type = by_type or _old_layer_types(top, parameters | scaling)
-    if not by_type:
-        return parameters | scaling
-    if layer_type not in by_type:
-        raise ValueError(
-            f"layer_type must be one of {sorted(by_type)}, because config has RoPE "
-            f"parameters for each, got {layer_type!r}"
-        )
-    return by_type[layer_type]
-
-
-def _old_layer_types(top: Values, shared: Values) -> dict[str, Values]:
-    if "rope_local_base_freq" in top:  # Gemma 3, which scales only full attention
-        return {_FULL: shared, _SLIDING: {"rope_theta": top["rope_local_base_freq"]}}
-    spellings = {_FULL: "global_rope_theta", _SLIDING: "local_rope_theta"}  # ModernBERT
-    return {
-        layer_type: shared | {"rope_theta": top[name]}
-        for layer_type, name in spellings.items()
-        if name in top
-    }
-
-
-def _layer_overrides(top: Values, layer_type: str | None) -> Values:
-    """Return the top-level values that differ in this type of layer, as in Gemma 4."""
-    by_index = _section(top, "per_layer_config")
-    layer_types = top.get("layer_types", [])
-    for index in by_index:
-        if str(index).isdecimal() and layer_types[int(index) :][:1] == [layer_type]:
-            return _section(by_index, index)
-    if layer_type == _FULL and "global_head_dim" in top:
-        return {"head_dim": top["global_head_dim"]}
-    return {}
+def _size(name: str, size: int) -> int:
+    if not 1 <= size <= MAX_DIM:
+        raise ValueError(f"config's {name} must be from 1 to {MAX_DIM}, got {size:g}")
+    return size

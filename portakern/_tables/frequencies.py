@@ -8,12 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portakern._tables.config import RopeConfig
+from portakern._tables.loading import brief
 
 Floats: TypeAlias = NDArray[np.float64]
-
-# Families whose M-RoPE order is set in their code, and may be missing from a config.
-_INTERLEAVED = "qwen3_vl", "qwen3_5", "qwen3_omni", "qwen4", "cosmos3_edge", "hy_v4_vl"
-_OWN_ORDER = "ernie4_5_vl", "hunyuan_vl"
 
 
 class Scaled(NamedTuple):
@@ -28,44 +25,34 @@ def ladder(base: float, dim: int) -> Floats:
 
 def scaled_ladder(config: RopeConfig, length: float) -> Scaled:
     """Return a model's frequencies for a sequence of this length."""
-    if not isinstance(config.type, str) or config.type not in _TYPES:
+    own_types = _OWN_TYPES if config.type in config.model.types.values() else {}
+    scale = (_TYPES | own_types).get(config.type)
+    if scale is None:
         raise ValueError(
-            f"config's RoPE type must be one of {list(_TYPES)}, got {config.type!r}"
+            f"config's RoPE type must be one of {list(_TYPES)}, "
+            f"got {brief(config.type)}"
         )
     if "factor" in config and "rope_type" not in config:
         raise ValueError(
             f"config must give rope_type beside factor, as one of {list(_TYPES)}"
         )
-    # Each of these changes the tables in some model, so ignoring it would be wrong.
-    for name in ("alpha", "short_mscale", "long_mscale"):
-        if name in config:
-            raise ValueError(
-                f"config's RoPE parameter {name} belongs to a model's own scaling, "
-                "which is not supported; build that model's tables yourself"
-            )
-    return _TYPES[config.type](config, length)
-
-
-def position_axes(config: RopeConfig, columns: int) -> NDArray[np.int_] | None:
-    """For M-RoPE, say whether each frequency follows time, height or width."""
-    if "mrope_section" not in config and config.type != "mrope":
-        return None
-    if config.model_type.startswith(_OWN_ORDER):
+    if "alpha" in config and scale is not _ntk_alpha:
         raise ValueError(
-            f"config's model_type {config.model_type!r} orders M-RoPE's axes in its "
-            "own way, which is not supported; build that model's tables yourself"
+            "config's RoPE parameter alpha is HunYuan's, and is not supported for "
+            "other models or types; build that model's tables yourself"
         )
-    sizes = config.numbers("mrope_section", 3)
-    if sum(sizes) != columns or not all(size.is_integer() for size in sizes):
+    try:
+        with np.errstate(over="raise", divide="raise", invalid="raise"):
+            frequencies, gain = scale(config, length)
+    except ArithmeticError:
         raise ValueError(
-            f"config's mrope_section must be whole numbers that add up to "
-            f"rotary_dim / 2 = {columns}, got {sizes}"
-        )
-    section = np.array(sizes, int)
-    if not config.flag("mrope_interleaved", config.model_type.startswith(_INTERLEAVED)):
-        return np.repeat(np.arange(3), section)
-    turns, axes = np.divmod(np.arange(columns), 3)
-    return np.where(turns < section[axes], axes, 0)
+            f"config's values are too extreme for the RoPE type {config.type!r}"
+        ) from None
+    # PhiMoE and Phi-3-small give the attention factor for each side of the old length.
+    if scale is not _default and ("short_mscale" in config or "long_mscale" in config):
+        is_long = length > config.original_length
+        gain = config.positive("long_mscale" if is_long else "short_mscale", gain)
+    return Scaled(frequencies, gain)
 
 
 def _unscaled(config: RopeConfig) -> Floats:
@@ -85,18 +72,39 @@ def _stretch(config: RopeConfig) -> float:
 
 
 def _default(config: RopeConfig, length: float) -> Scaled:
-    return Scaled(_unscaled(config))
+    return Scaled(_unscaled(config) * config.positive("position_scale", 1))
 
 
 def _linear(config: RopeConfig, length: float) -> Scaled:
     return Scaled(_unscaled(config) / config.positive("factor"))
 
 
-def _dynamic(config: RopeConfig, length: float) -> Scaled:
-    dim, overrun = config.rotary_dim, max(length / config.max_length - 1, 0)
-    growth = 1 + config.positive("factor") * overrun
+def _grown(config: RopeConfig, growth: float) -> Scaled:
+    """Raise theta until the slowest frequency is divided by `growth`."""
+    dim = config.rotary_dim
     # A single pair has the frequency 1, whatever the base.
-    return Scaled(ladder(config.theta * growth ** (dim / max(dim - 2, 1)), dim))
+    theta = np.float64(config.theta) * growth ** (dim / max(dim - 2, 1))
+    return Scaled(ladder(theta, dim))
+
+
+def _dynamic(config: RopeConfig, length: float) -> Scaled:
+    overrun = max(length / config.max_length - 1, 0)
+    return _grown(config, 1 + config.positive("factor") * overrun)
+
+
+def _ntk_alpha(config: RopeConfig, length: float) -> Scaled:
+    """HunYuan's: a fixed growth, if the config gives one."""
+    if config.number("alpha", 0):
+        return _grown(config, config.number("alpha"))
+    return _dynamic(config, length)
+
+
+def _stepped_ntk(config: RopeConfig, length: float) -> Scaled:
+    """Qwen 1's: a growth of 1, 3, 7 and so on, as the length doubles."""
+    if not config.flag("stepped", True):
+        return _default(config, length)
+    doublings = math.ceil(math.log2(max(length / config.max_length, 1)))
+    return _grown(config, 2.0 ** (doublings + 1) - 1)
 
 
 def _yarn(config: RopeConfig, length: float) -> Scaled:
@@ -108,7 +116,7 @@ def _yarn(config: RopeConfig, length: float) -> Scaled:
         """Find the pair that turns so many times over the original context."""
         turns = config.number(name, default) or default
         slowness = config.original_length / (2 * math.pi * turns)
-        return dim / 2 * math.log(slowness, config.theta)
+        return float(dim / 2 * np.log(slowness) / np.log(config.theta))
 
     first, last = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
     if config.flag("truncate", True):
@@ -164,3 +172,4 @@ _TYPES: dict[str, Callable[[RopeConfig, float], Scaled]] = {
     "proportional": _proportional,
     "mrope": _default,
 }
+_OWN_TYPES = {"ntk_alpha": _ntk_alpha, "stepped_ntk": _stepped_ntk}

@@ -1,5 +1,7 @@
 """The public builders of RoPE tables. Angles are computed on the host, in float64."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +9,13 @@ import numpy as np
 
 from portakern._arguments.scalars import integer, is_int, number
 from portakern._contract.dtypes import FLOATS, Array, dtype_name
-from portakern._libraries import NUMPY, find_library, library_of
-from portakern._libraries.numpy import as_numpy, numpy_dtype
-from portakern._tables.config import Config, RopeConfig
-from portakern._tables.frequencies import Floats, ladder, position_axes, scaled_ladder
+from portakern._libraries import find_library
+from portakern._libraries.numpy import as_numpy
+from portakern._tables.config import MAX_DIM, RopeConfig
+from portakern._tables.form import Form, check_size
+from portakern._tables.frequencies import Floats, ladder, scaled_ladder
+from portakern._tables.loading import Config, brief, path_of
+from portakern._tables.mrope import position_axes
 
 
 def rope_tables(
@@ -53,9 +58,10 @@ def rope_tables(
            [0.84, 0.1 ],
            [0.91, 0.2 ]], dtype=float32)
     """
-    form = _Form(dtype, like, positions)
+    form = Form(dtype, like, positions)
     frequencies = ladder(_check_base(base), _check_dim("dim", dim))
-    return form.tables(_read_positions(positions)[..., None] * frequencies)
+    places = _read_positions(positions, len(frequencies))
+    return form.tables(places[..., None], frequencies)
 
 
 def axial_rope_tables(
@@ -89,16 +95,18 @@ def axial_rope_tables(
     >>> cos.shape
     (24, 64)
     """
-    form, base = _Form(dtype, like, coords), _check_base(base)
+    form, base = Form(dtype, like, coords), _check_base(base)
     sizes = [_check_dim(f"dims[{i}]", dim) for i, dim in enumerate(_as_list(dims))]
-    places = _read_numbers("coords", coords)
+    columns = _check_dim("the sum of dims", sum(sizes)) // 2
+    places = _read_numbers("coords", coords, columns // max(len(sizes), 1))
     if not sizes or places.shape[-1:] != (len(sizes),):
         raise ValueError(
             f"coords must have shape (..., axes), with one of dims for each axis, "
-            f"got shape {places.shape} and dims {tuple(sizes)}"
+            f"got shape {places.shape} and dims {brief(tuple(sizes))}"
         )
-    angles = [places[..., i, None] * ladder(base, dim) for i, dim in enumerate(sizes)]
-    return form.tables(np.concatenate(angles, axis=-1))
+    frequencies = np.concatenate([ladder(base, dim) for dim in sizes])
+    axes = np.repeat(np.arange(len(sizes)), np.array(sizes) // 2)
+    return form.tables(places, frequencies, axes)
 
 
 def rope_tables_from_config(
@@ -114,12 +122,14 @@ def rope_tables_from_config(
     The types ``default``, ``linear``, ``dynamic``, ``yarn``, ``longrope``,
     ``llama3`` and ``proportional`` are known. ``dynamic`` and ``longrope`` depend
     on the largest of `positions`, so build their tables for the length at hand.
+    What a config leaves out is taken from its ``model_type``. A guess, or a RoPE key
+    that is not understood, gives a ``UserWarning``.
 
     Parameters
     ----------
     config : mapping, object with ``to_dict()``, or path to ``config.json``
     positions : int, or array
-        As in `rope_tables`. For a config with ``mrope_section``, an array has a
+        As in `rope_tables`. For a model with M-RoPE, an array has a
         leading axis of 3, for time, height and width, which the result lacks.
     layer_type : str, optional
         Such as ``"sliding_attention"``. Needed when the layers' tables differ.
@@ -139,91 +149,75 @@ def rope_tables_from_config(
     >>> cos.shape
     (4096, 32)
     """
-    form, settings = _Form(dtype, like, positions), RopeConfig(config, layer_type)
-    places = _read_positions(positions)
-    frequencies, gain = scaled_ladder(settings, places.max(initial=0) + 1)
-    axes = position_axes(settings, len(frequencies))
-    if axes is None or is_int(positions):
-        return form.tables(places[..., None] * frequencies, gain)
-    if places.ndim < 2 or len(places) != 3:
-        raise ValueError(
-            "positions must be an int or have shape (3, ..., seq), for time, height "
-            f"and width, because config has mrope_section; got shape {places.shape}"
-        )
-    return form.tables(np.moveaxis(places, 0, -1)[..., axes] * frequencies, gain)
-
-
-class _Form:
-    """The library, device and dtype in which tables are wanted."""
-
-    def __init__(self, dtype: Any, like: Array | None, positions: Any) -> None:
-        self.like = positions if like is None else like
-        if like is None:
-            self.library = find_library(positions) or NUMPY
-        else:
-            self.library = library_of("like", like)
-        self.dtype = _float_name(dtype)
-        if self.library.dtype(self.dtype, self.like) is None:
-            raise TypeError(
-                f"dtype must be one that {self.library.name} has on "
-                f"{self.library.device(self.like)}, got {self.dtype}"
-            )
-
-    def tables(self, angles: Floats, gain: float = 1.0) -> tuple[Array, Array]:
-        cos, sin = (
-            (gain * wave(angles)).astype(numpy_dtype(self.dtype), order="C")
-            for wave in (np.cos, np.sin)
-        )
-        place = self.library.from_host
-        return place(cos, self.like), place(sin, self.like)
-
-
-def _float_name(dtype: Any) -> str:
-    if dtype is None:
-        return "float32"
+    form, path = Form(dtype, like, positions), path_of(config)
+    source = f"{path}: " if path else ""
     try:
-        name: str = np.dtype(dtype).name
-    except TypeError:
-        name = str(dtype).rpartition(".")[2]  # as in "torch.bfloat16"
-    if name not in FLOATS:
-        raise TypeError(f"dtype must be one of {list(FLOATS)}, got {dtype!r}")
-    return name
+        settings = RopeConfig(config, layer_type)
+        # M-RoPE has up to three positions to a row.
+        per_row = 1 if is_int(positions) else 3
+        places = _read_positions(positions, settings.rotary_dim // 2 // per_row)
+        frequencies, gain = scaled_ladder(settings, places.max(initial=0) + 1)
+        shape = None if is_int(positions) else places.shape
+        axes = position_axes(settings, len(frequencies), shape)
+        places = places[..., None] if axes is None else np.moveaxis(places, 0, -1)
+        tables = form.tables(places, frequencies, axes, gain)
+    except ValueError as error:
+        error.args = (f"{source}{error}",)
+        raise
+    for doubt in settings.doubts:
+        warnings.warn(source + doubt, stacklevel=2)
+    return tables
 
 
 def _check_base(base: object) -> float:
     value = number("base", base, "float64")
     if value <= 0:
         raise ValueError(f"base must be positive, got {value}")
+    if math.isinf(1 / value):
+        raise ValueError(f"base must have a finite reciprocal, got {value}")
     return value
 
 
 def _check_dim(name: str, dim: object) -> int:
     size = integer(name, dim)
     if size < 0 or size % 2:
-        raise ValueError(f"{name} must be even and not negative, got {size}")
+        raise ValueError(f"{name} must be even and not negative, got {brief(size)}")
+    if size > MAX_DIM:
+        raise ValueError(f"{name} must be at most {MAX_DIM}, got {brief(size)}")
     return size
 
 
 def _as_list(dims: object) -> list[object]:
     if isinstance(dims, list | tuple) or (isinstance(dims, np.ndarray) and dims.ndim):
         return list(dims)
-    raise TypeError(f"dims must be a list with one size for each axis, got {dims!r}")
+    raise TypeError(
+        f"dims must be a list with one size for each axis, got {brief(dims)}"
+    )
 
 
-def _read_positions(positions: Any) -> Floats:
+def _read_positions(positions: Any, columns: int) -> Floats:
     if not is_int(positions):
-        return _read_numbers("positions", positions)
+        return _read_numbers("positions", positions, columns)
     if positions < 0:
-        raise ValueError(f"positions, as a count, must be 0 or more, got {positions}")
+        raise ValueError(
+            f"positions, as a count, must be 0 or more, got {brief(int(positions))}"
+        )
+    check_size("positions", int(positions), columns)
     return np.arange(positions, dtype=np.float64)
 
 
-def _read_numbers(name: str, value: Any) -> Floats:
+def _read_numbers(name: str, value: Any, columns: int) -> Floats:
+    """Read numbers that each fill at least so many entries of a table."""
     library = find_library(value)
+    # A range, a broadcast view or a lazy array may be far larger than memory.
+    if isinstance(value, range):
+        check_size(name, (value.stop - value.start) // value.step, columns)
     if library is None:
         array = as_numpy(name, value)
     else:
         value = library.accept(name, value)
+        sizes = (size for size in value.shape if isinstance(size, int))
+        check_size(name, math.prod(sizes), columns)
         if getattr(value, "requires_grad", False):
             raise TypeError(
                 f"{name} must be constant, got a tensor that requires a gradient; "

@@ -227,6 +227,7 @@ def test_a_broken_file_is_named_with_the_cause(tmp_path, content, message):
     ("values", "message"),
     [
         ({"rope_scaling": {"type": "ntk"}}, "'yarn', 'longrope'.*got 'ntk'"),
+        ({"rope_scaling": {"type": "ntk_alpha"}}, "got 'ntk_alpha'"),
         ({"rope_scaling": {"type": "linear"}}, "must give factor"),
         ({"rope_scaling": {"factor": 2.0}}, "must give rope_type"),
         ({"rope_scaling": {"type": "mrope"}}, "must give mrope_section"),
@@ -237,11 +238,12 @@ def test_a_broken_file_is_named_with_the_cause(tmp_path, content, message):
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 0.5}}, "at least low_freq"),
         ({"rope_scaling": {"type": "dynamic", "alpha": 1e3}}, "alpha.*not supported"),
         ({"rope_scaling": {"mrope_section": [8, 8, 8]}}, "add up to"),
-        (BLOCKS | {"model_type": "ernie4_5_vl_moe_text"}, "its own way"),
+        (BLOCKS | {"model_type": "ernie4_5_vl_moe_text"}, "equal sizes"),
         ({"rope_theta": "1e6"}, "rope_theta must be a number"),
         ({"rope_theta": float("nan")}, "rope_theta must be finite"),
         ({"head_dim": 64.5}, "whole number"),
         ({"hidden_size": None}, "head size"),
+        ({"hidden_size": None, "model_type": "Llama"}, "no default.*'Llama'"),
         ({"partial_rotary_factor": 25}, "at most 1"),
     ],
 )
