@@ -11,7 +11,12 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import sdpa_mask
 
+from portakern.integrations._values import holds_anywhere, is_readable
+
 _BLOCK_ELEMENTS = 1 << 20
+
+# These negate their mask, so an additive one gives NaN, under "eager" too.
+_NEED_BOOLEANS = {"nemotron_asr_streaming_encoder"}
 
 # What models and torch.compile may ask of a RangeMask without building it.
 _METHODS = "dim size stride storage_offset untyped_storage is_conj is_neg _is_view"
@@ -70,7 +75,8 @@ def build_mask(
     """Serve as the mask interface.
 
     A model describes its mask only as a function of positions, so this evaluates
-    it, a block of queries at a time.
+    it, a block of queries at a time. `sdpa_mask` reads the other options, except
+    those that let it return None and leave the pattern to the layer.
     """
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     if isinstance(q_offset, torch.Tensor):
@@ -81,6 +87,8 @@ def build_mask(
         assert mask is not None
         return mask
 
+    if getattr(options.get("config"), "model_type", None) in _NEED_BOOLEANS:
+        return rows(0, q_length)
     # A compiled graph cannot ask whether there are holes.
     if torch.compiler.is_compiling() or batch_size * q_length * kv_length == 0:
         return _additive(rows(0, q_length), dtype)
@@ -89,10 +97,12 @@ def build_mask(
     starts, stops, holes = zip(*map(_outline, blocks), strict=True)
 
     shape = batch_size, 1, q_length, kv_length
-    mask: RangeMask = holes[0].to(dtype).expand(shape).as_subclass(RangeMask)
+    shell = torch.empty((), dtype=dtype, device=holes[0].device).expand(shape)
+    mask: RangeMask = shell.as_subclass(RangeMask)
     mask.key_range = torch.cat(starts, 1), torch.cat(stops, 1)
     mask.visible = partial(rows, 0, q_length)
-    mask.holes = mask.visible() if mask.is_meta or torch.stack(holes).any() else None
+    has_holes = not is_readable(holes[0]) or holds_anywhere(torch.stack(holes))
+    mask.holes = mask.visible() if has_holes else None
     return mask
 
 

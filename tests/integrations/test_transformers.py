@@ -1,75 +1,26 @@
 """Models give the same answers with our attention as with transformers' eager one."""
 
-import copy
 import os
 
 import pytest
 import torch
-from transformers import (
-    AttentionInterface,
-    AutoConfig,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-)
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from portakern.integrations._range_mask import RangeMask, build_mask
 from portakern.integrations.transformers import register
+from tests.integrations.models import (
+    DECODERS,
+    LENGTH,
+    MODELS,
+    WINDOW,
+    assert_close,
+    attend,
+    batch,
+    twins,
+)
 from tests.support.spies import spy_on
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-
-WINDOW, LENGTH = 6, 23
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.3,  # large enough for attention to matter
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-DECODER = {
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "sliding_window": WINDOW,
-    "layer_types": ["sliding_attention", "full_attention"],
-}
-MODELS = {
-    "qwen3": DECODER | {"use_sliding_window": True},
-    "gemma2": DECODER | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
-    "gpt_oss": DECODER | {"num_local_experts": 2, "num_experts_per_tok": 1},
-    "modernbert": {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},
-}
-DECODERS = ["qwen3", "gemma2", "gpt_oss"]
-
-
-def twins(name, **changes):
-    """Return one random model twice: with our attention, and with the eager one."""
-    register()
-    kind = AutoModelForCausalLM if name in DECODERS else AutoModel
-    config = AutoConfig.for_model(name, **SIZES | MODELS.get(name, {}) | changes)
-    models = []
-    for implementation in ("portakern", "eager"):
-        torch.manual_seed(0)
-        own = copy.deepcopy(config)
-        models.append(kind.from_config(own, attn_implementation=implementation).eval())
-    return models
-
-
-def batch(padding):
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(3, 64, (3, LENGTH), generator=generator)
-    mask = torch.ones_like(tokens)
-    hidden = {"none": [], "left": [0, 1, 2], "right": [-2, -1], "holes": [0, 9, 15]}
-    mask[1, hidden[padding]] = 0
-    return {"input_ids": tokens, "attention_mask": mask}
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
@@ -158,6 +109,29 @@ def test_compile():
         assert_close(compiled(**batch("right")).logits, eager(**batch("right")).logits)
 
 
+@pytest.mark.filterwarnings("ignore::portakern.FallbackWarning")
+@pytest.mark.parametrize("padding", ["left", "holes"])
+@pytest.mark.parametrize("name", ["qwen3", "modernbert"])
+def test_vmap_over_padding_masks_with_gradients(name, padding):
+    tokens, masks = batch(padding).values()
+
+    ours, eager = twins(name)
+    weights = dict(ours.named_parameters())
+
+    def loss(weights, tokens, mask, model=ours):
+        inputs = {"input_ids": tokens[None], "attention_mask": mask[None]}
+        out = torch.func.functional_call(model, weights, (), inputs)[0][0]
+        out = out * mask[:, None]
+        return out.sin().mean(), out
+
+    gradient = torch.func.grad(loss, has_aux=True)
+    outs = torch.vmap(loss, (None, 0, 0))(weights, tokens, masks)[1]
+    gradients, _ = torch.vmap(gradient, (None, 0, 0))(weights, tokens, masks)
+    for i in (0, 1):
+        actual = {name: x[i] for name, x in gradients.items()}, outs[i]
+        assert_close(actual, gradient(weights, tokens[i], masks[i], eager))
+
+
 def test_a_compiled_model_takes_a_mask_made_outside():
     """With a static cache, `generate` builds the masks before it calls the model."""
     ours, eager = twins("qwen3")
@@ -168,15 +142,6 @@ def test_a_compiled_model_takes_a_mask_made_outside():
         results = [x.generate(**batch("left"), **options).logits for x in (ours, eager)]
     assert_close(*results)
     assert [call.scoring.mask for call in calls] == [None] * 2
-
-
-def attend(*arguments, function=None, **options):
-    """Call an attention function as a layer does."""
-    register()
-    module = torch.nn.Module().eval()
-    module.num_key_value_groups, module.is_causal = 1, False
-    function = function or AttentionInterface()["portakern"]
-    return function(module, *arguments, scaling=0.3, **options)[0]
 
 
 def assert_attends_as_eager(*arguments, **options):

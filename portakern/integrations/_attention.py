@@ -1,0 +1,93 @@
+"""The function that a transformers layer calls for its attention."""
+
+from typing import Any
+
+from portakern._contract.dtypes import Array
+from portakern._ops.attention import attention
+from portakern.integrations._keywords import refuse_what_is_not_computed
+from portakern.integrations._packing import find_documents
+from portakern.integrations._range_mask import RangeMask, add_bias
+
+
+def attend(
+    module: Any,
+    query: Array,
+    key: Array,
+    value: Array,
+    attention_mask: Array | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Array, None]:
+    """Take ``(batch, heads, seq, dim)``, and return ``(batch, seq, heads, dim)``."""
+    refuse_what_is_not_computed(module, attention_mask, dropout, options)
+    if key.dtype != value.dtype:  # Under autocast, RoPE widens the queries and keys.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    if query.shape[0] == 1:  # Learnt queries may be shared by the whole batch.
+        query = query.expand(key.shape[0], -1, -1, -1)
+    sinks = options.get("sinks")  # one for each query, where s_aux has one for a head
+    results = attention(
+        *(x.transpose(1, 2) for x in (query, key, value)),
+        **_masking(module, query, key, attention_mask, options),
+        scale=scaling,
+        softcap=options.get("softcap"),
+        sinks=options.get("s_aux"),
+        return_lse=sinks is not None,
+        layout="bshd",
+    )
+    out = results if sinks is None else _add_sinks(*results, sinks=sinks)
+    return out.contiguous(), None  # Models go on with `view`.
+
+
+def _add_sinks(out: Array, lse: Array, *, sinks: Array) -> Array:
+    """Give ``(batch, heads, q_len, 1)`` sinks their share of each softmax."""
+    kept = (lse[..., None] - sinks).sigmoid().transpose(1, 2)
+    return (out * kept).to(out.dtype)
+
+
+def _masking(
+    module: Any, query: Array, key: Array, mask: Array | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    """Turn transformers' mask, packing and bias into arguments of `attention`."""
+    q_len, kv_len = query.shape[2], key.shape[2]
+    documents = find_documents(module, query, key, mask, options)
+    masking: dict[str, Any] = {}
+    if mask is None:
+        causal, behind, ahead = _reach(module, options)
+        if documents is not None:
+            start, stop = documents.key_range()
+            own = documents.positions(stop)
+            start = start if behind is None else start.maximum(own - behind)
+            stop = stop if ahead is None else stop.minimum(own + ahead + 1)
+            masking = {"key_range": (start, stop)}
+        elif (behind, ahead) != (None, None):
+            # As for "sdpa", several causal queries are the first of a static cache.
+            q_offset = 0 if causal and q_len > 1 else None
+            masking = {"window": (behind, ahead), "q_offset": q_offset}
+    else:
+        ranges = None if documents is None else documents.key_range()
+        if isinstance(mask, RangeMask) and mask.has_ranges(q_len, kv_len):
+            (start, stop), mask = mask.key_range, mask.holes
+            if ranges is not None:
+                start, stop = start.maximum(ranges[0]), stop.minimum(ranges[1])
+            ranges = start, stop
+        else:
+            mask = mask[..., :kv_len]
+        masking = {"key_range": ranges}
+    bias = options.get("position_bias")
+    return masking | {"mask": mask if bias is None else add_bias(mask, bias)}
+
+
+def _reach(module: Any, options: dict[str, Any]) -> tuple[bool, int | None, int | None]:
+    """Say whether a layer with no mask is causal, and how far it sees each way."""
+    causal = options.get("is_causal")
+    if causal is None:
+        # Layers that do not say, such as Mllama's cross-attention, see every key.
+        causal = getattr(module, "is_causal", False)
+    window = options.get("sliding_window")
+    behind = ahead = None
+    if isinstance(window, tuple | list):  # FlashAttention's, where -1 is no bound
+        behind, ahead = (None if side < 0 else side for side in window)
+    elif window:
+        behind = ahead = window - 1
+    return bool(causal), behind, 0 if causal else ahead
