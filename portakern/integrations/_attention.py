@@ -82,8 +82,10 @@ def _reach(module: Any, options: dict[str, Any]) -> tuple[bool, int | None, int 
     """Say whether a layer with no mask is causal, and how far it sees each way."""
     causal = options.get("is_causal")
     if causal is None:
-        # Layers that do not say, such as Mllama's cross-attention, see every key.
-        causal = getattr(module, "is_causal", False)
+        # Of transformers' own layers, those that do not say see every key, as Mllama's
+        # cross-attention does. Others may count on the default of "sdpa".
+        is_own = type(module).__module__.startswith("transformers.models.")
+        causal = getattr(module, "is_causal", not is_own)
     window = options.get("sliding_window")
     behind = ahead = None
     if isinstance(window, tuple | list):  # FlashAttention's, where -1 is no bound

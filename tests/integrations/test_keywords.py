@@ -122,6 +122,7 @@ def test_a_new_keyword_that_the_model_only_passes_is_reported():
 def test_unknown_keywords_in_a_compiled_graph():
     register()
     layer, function = LaterLayer(), AttentionInterface()["portakern"]
+    layer.is_causal = False
     compiled = torch.compile(function, fullgraph=True, backend="eager")
     out = compiled(layer, *STATES, None, scaling=0.3, task="sum")[0]
     assert_close(out, attend(*STATES, None))
@@ -129,7 +130,14 @@ def test_unknown_keywords_in_a_compiled_graph():
         compiled(layer, *STATES, None, gate=0.5)
 
 
-def test_a_layer_that_does_not_say_it_is_causal_sees_every_key():
+def test_a_users_layer_that_does_not_say_is_causal_as_under_sdpa():
+    register()
+    functions, layer = AttentionInterface(), torch.nn.Module()
+    ours, theirs = (functions[x](layer, *STATES, None) for x in ("portakern", "sdpa"))
+    assert_close(ours[0], theirs[0])
+
+
+def test_a_layer_of_transformers_that_does_not_say_sees_every_key():
     from transformers.models.mllama import modeling_mllama as mllama
 
     register()
