@@ -8,7 +8,7 @@ threads, and the callback may be occupying the only one.
 
 import atexit
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -22,9 +22,10 @@ from portakern._contract.fields import (
     FIELDS,
     Field,
     arrays_of,
+    build,
+    flatten,
     form_of,
     map_fields,
-    replace,
 )
 from portakern._dispatch import load, prepare
 from portakern._libraries import library_of
@@ -41,19 +42,19 @@ def call_back(call: Call, native: str, requested: str | None) -> Results:
     load(native).describe()
     prepare(native, form_of(map_fields(_without_outer_axes, call)))
     _wait_at_exit()
-    places = [name for name, field in FIELDS[type(call)].items() if field.written]
-    results = {
-        name: jax.ShapeDtypeStruct(result.shape, numpy_dtype(result.dtype))
-        for name, result in zip(places, call.results, strict=False)
-    }
-    arrays = arrays_of(call)
-    kernel = _callback(
-        blank_of(call), requested, call.q.ndim - 3, count_devices(arrays)
+    inputs, blank = arrays_of(call), blank_of(call)
+    places = (name for name, field in FIELDS[type(call)].items() if field.written)
+    results = dict(zip(places, call.results, strict=False))
+    expected = [
+        jax.ShapeDtypeStruct(x.shape, numpy_dtype(x.dtype)) for x in results.values()
+    ]
+    names, rank = (*inputs, *results), call.q.ndim - 3
+    callback = _callback(blank, names, requested, rank, count_devices(inputs))
+    swap_inputs, swap_results = (_swapper(blank, x) for x in (inputs, results))
+    run = buffer_callback(
+        callback, jax.eval_shape(swap_results, expected), vmap_method="expand_dims"
     )
-    expected = jax.eval_shape(lambda x: _swap_layout(call, x), results)
-    run = buffer_callback(kernel, expected, vmap_method="expand_dims")
-    computed = _swap_layout(call, run(_swap_layout(call, arrays)))
-    return tuple(computed[name] for name in results)
+    return tuple(swap_results(run(*swap_inputs(inputs.values()))))
 
 
 def blank_of(call: Call) -> Call:
@@ -82,47 +83,50 @@ def _without_outer_axes(array: Array, field: Field) -> Array:
     return jax.ShapeDtypeStruct(array.shape[-len(field.axes) :], array.dtype)
 
 
-def _swap_layout(call: Call, arrays: dict[str, Array]) -> dict[str, Array]:
-    """Go between the caller's layout and the record's.
+def _swapper(call: Call, names: Iterable[str]) -> Callable[..., list[Array]]:
+    """Take the named fields' arrays between the caller's layout and the record's.
 
     XLA has no strides. It would copy a whole cache to swap its axes, but drops two
     swaps that cancel. So buffers cross in the caller's layout, and views swap again.
     """
-    if not call.seq_major:
-        return arrays
-    fields = FIELDS[type(call)]
-    return {
-        name: array.swapaxes(-3, -2) if fields[name].axes[-1] == "dim" else array
-        for name, array in arrays.items()
-    }
+    swapped = [
+        call.seq_major and FIELDS[type(call)][n].axes[-1] == "dim" for n in names
+    ]
+    return lambda arrays: [
+        array.swapaxes(-3, -2) if swap else array
+        for array, swap in zip(arrays, swapped, strict=True)
+    ]
 
 
 @lru_cache(maxsize=256)  # JAX's caches know a callback by its identity.
 def _callback(
-    blank: Call, backend: str | None, rank: int, devices: int
+    blank: Call, names: tuple[str, ...], backend: str | None, rank: int, devices: int
 ) -> Callable[..., None]:
     """Make the callback for calls with `rank` batch axes, on `devices` at once."""
+    kind, values, swap = type(blank), flatten(blank), _swapper(blank, names)
 
     @lru_cache(maxsize=64)
     def prepared(library: Library, depth: int, *signature: object) -> Any:
         return prepare_mapped(library, depth, rank, backend)
 
-    def run(view: Callable[[Any], Array], buffers: dict[str, Any]) -> None:
-        views = {name: view(buffer) for name, buffer in buffers.items()}
-        q, signature = views["q"], [(x.shape, x.dtype) for x in views.values()]
+    def run(views: list[Array]) -> None:
+        q, signature = views[0], [(x.shape, x.dtype) for x in views]
         fill = prepared(library_of("q", q), q.ndim - 3 - rank, *signature)
-        fill(replace(blank, **_swap_layout(blank, views)))
+        fill(build(kind, values | dict(zip(names, views, strict=True))))
 
-    def callback(context: Any, results: Any, inputs: Any) -> None:
+    def callback(context: Any, results: list[Any], *inputs: Any) -> None:
         # Only now is the device known, which may not be the default one.
-        kind, index = inputs["q"].__dlpack_device__()
-        if kind == DLPACK_CPU:
+        buffers, (memory, index) = (*inputs, *results), inputs[0].__dlpack_device__()
+        if memory != DLPACK_CPU:
+            cupy = import_cupy()
+            device, stream = cupy.cuda.Device(index), _Stream(context)
+            with device, cupy.cuda.Stream.from_external(stream):
+                run(swap(map(cupy.from_dlpack, buffers)))
+        elif devices == 1:
+            run(swap(map(np.asarray, buffers)))
+        else:
             with thread_limit(max(1, get_num_threads() // devices)):
-                run(np.asarray, inputs | results)
-            return
-        cupy = import_cupy()
-        with cupy.cuda.Device(index), cupy.cuda.Stream.from_external(_Stream(context)):
-            run(cupy.from_dlpack, inputs | results)
+                run(swap(map(np.asarray, buffers)))
 
     return callback
 
