@@ -36,7 +36,7 @@ def as_index(array: Array, library: Library) -> Array:
     """Convert integers to a dtype that kernels read. A bad index stays bad."""
     if dtype_name(array) in ("uint32", "uint64"):
         return shift_and_clip(library.xp, array, 0, 0, FAR)
-    return library.xp.astype(array, library.xp.int32)
+    return library.xp.astype(array, library.xp.int32, copy=False)
 
 
 def extremes(array: Array, library: Library) -> tuple[int, int] | None:

@@ -31,7 +31,7 @@ def dtype_name(array: Array) -> str:
         return dtype if type(dtype) is str else _names[key]
     except KeyError:
         name = getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
-        return _names.setdefault(key, name)
+        return _names.setdefault(key, name.lower())
 
 
 def acc_dtype(array: Array) -> str:

@@ -2,14 +2,26 @@
 
 import importlib
 import sys
+from operator import methodcaller
+from typing import Any
 
 import array_api_compat
+import numpy as np
 
 from portakern._contract.dtypes import Array
-from portakern._libraries.base import Library
+from portakern._libraries.base import Library, RecordingLibrary, is_compiling
 from portakern._libraries.numpy import LIBRARY as NUMPY
+from portakern._libraries.numpy import NumpyLibrary
+from portakern._portable.namespaces import namespace_of
 
-__all__ = ["NUMPY", "Library", "find_library", "library_of"]
+__all__ = [
+    "NUMPY",
+    "Library",
+    "find_library",
+    "is_symbolic",
+    "library_of",
+    "not_an_array",
+]
 
 # The package that defines an array's class -> the module that holds its LIBRARY.
 # An adapter is imported only once its arrays turn up, so the caller has already
@@ -21,19 +33,56 @@ _ADAPTERS = {
     "jaxlib": "jax",
     "dask": "dask.adapter",
 }
+# Libraries that record their operations -> how to read an array's values.
+_RECORDING: dict[str, Any] = {"mlx": np.array, "ndonnx": methodcaller("unwrap_numpy")}
 
 BY_TYPE: dict[type, Library] = {}
+
+
+class _SparseLibrary(NumpyLibrary):
+    def check(self, name: str, array: Array) -> str:
+        raise TypeError(
+            f"{name} must be a dense array, got a sparse one, whose library lacks "
+            f"arange, argsort and take_along_axis; pass {name}.todense()"
+        )
 
 
 def library_of(name: str, array: Array) -> Library:
     """Return the adapter for the argument `name`, which must be an array."""
     library = find_library(array)
     if library is None:
-        raise TypeError(
-            f"{name} must be an array, got {type(array).__name__}; "
-            "convert it with numpy.asarray"
-        )
+        raise not_an_array(name, type(array))
     return library
+
+
+def not_an_array(name: str, kind: type) -> TypeError:
+    cure = ""
+    if hasattr(kind, "toarray"):  # numpy.asarray would wrap it, and not convert it.
+        cure = f", which is sparse; pass {name}.toarray()"
+    elif hasattr(kind, "__array__"):
+        cure = ", which has no __array_namespace__; convert it with numpy.asarray"
+    elif hasattr(kind, "__len__"):
+        cure = "; convert it with numpy.asarray"
+    return TypeError(f"{name} must be an array, got {kind.__name__}{cure}")
+
+
+def is_symbolic(size: Any, may_guard: bool = False) -> bool:
+    """Say whether a compiler keeps a size open, so that it must not be compared.
+
+    With `may_guard`, ``torch.compile`` may compare it: that check is then made again
+    at each call. An exported program would instead have to declare the bound.
+    """
+    if not isinstance(size, int):
+        return not isinstance(size, np.integer)
+    if not is_compiling():
+        return False
+    # To code that it compiles, PyTorch shows symbols as ints.
+    import torch
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    if may_guard and not torch.compiler.is_exporting():
+        return False
+    return not has_static_value(size)
 
 
 def find_library(value: object) -> Library | None:
@@ -56,9 +105,23 @@ def _adapt(value: object) -> Library | None:
         return LIBRARY
     if not array_api_compat.is_array_api_obj(value):
         return None
+    if array_api_compat.is_pydata_sparse_array(value) and not _densifies(value):
+        return _SparseLibrary(np)
     for base in type(value).__mro__:
         adapter = _ADAPTERS.get(base.__module__.partition(".")[0])
-        if adapter is not None:
+        # NumPy's mix-in of operators does not make a class convertible.
+        if adapter is not None and (adapter != "numpy" or hasattr(value, "__array__")):
             library: Library = importlib.import_module(f"{__name__}.{adapter}").LIBRARY
             return library
-    return Library(array_api_compat.array_namespace(value))
+    xp = namespace_of(value)
+    read = _RECORDING.get(xp.__name__)
+    return Library(xp) if read is None else RecordingLibrary(xp, read)
+
+
+def _densifies(sparse: Array) -> bool:
+    """Say whether the user has told pydata/sparse to convert its arrays unasked."""
+    try:
+        np.asarray(sparse)
+    except RuntimeError:
+        return False
+    return True

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from portakern._contract.backend import DeclinedError, Run
 from portakern._contract.calls import Call, Results
-from portakern._contract.dtypes import Array
+from portakern._contract.dtypes import Array, dtype_name
 from portakern._contract.fields import map_fields
 from portakern._dispatch import Route, load
+from portakern._portable.namespaces import lacking
 from portakern._portable.softmax import merge
 
 SCALARS = frozenset({type(None), bool, int, float, str})
@@ -42,6 +43,14 @@ class Library:
 
         None means that a plan for this array must not be kept.
         """
+        for feature in ("shape", "dtype", "ndim"):
+            if not hasattr(array, feature):
+                raise lacking(self.name, feature)
+        if any(size is None for size in array.shape):
+            raise TypeError(
+                f"{name} must have a known shape, since the work is cut into blocks "
+                f"by it, got {array.shape}; fix every size"
+            )
         return str(self.device(array))
 
     def is_plain(self, array: Array) -> bool:
@@ -93,6 +102,8 @@ class Library:
         """Read a small array's values, waiting for its device if need be."""
         view = self.host_view(array)
         if view is None:
+            if not (hasattr(array, "to_device") and hasattr(array, "__dlpack__")):
+                raise lacking(self.name, "to_device or __dlpack__")
             default = self.xp.__array_namespace_info__().default_device()
             return np.from_dlpack(array.to_device(default), device="cpu")
         return view
@@ -130,7 +141,12 @@ class Library:
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
         """Run a call on one back end, lending it the arrays in the form it takes."""
         if backend == "portable":
-            return route.execute(call, backend)
+            try:
+                return route.execute(call, backend)
+            except AttributeError as error:
+                if isinstance(error.obj, type(call.q)):
+                    raise lacking(self.name, error.name) from error
+                raise
         self.check_reach(call.q, backend)
         # A view of `out` is not the caller's object, so results are always new.
         views = map_fields(lambda x, f: None if f.written else self.host_view(x), call)
@@ -144,6 +160,50 @@ class Library:
                 f"it does not take {self.name} arrays on {self.device(array)}; "
                 "move them, or leave out backend="
             )
+
+
+class RecordingLibrary(Library):
+    """A library that records its operations, to run or differentiate them later.
+
+    Its memory is never lent, because a kernel's result would be recorded as a constant.
+    """
+
+    def __init__(self, xp: Any, read: Callable[[Array], Any]) -> None:
+        super().__init__(xp)
+        self._read = read
+
+    def device(self, array: Array) -> Any:
+        return None
+
+    def dtype(self, name: str, like: Array) -> Any:
+        try:
+            return getattr(self.xp, name)
+        except TypeError:
+            return None
+
+    def host_view(self, array: Array) -> None:
+        return None
+
+    def to_host(self, array: Array) -> NDArray[Any]:
+        if dtype_name(array) == "bfloat16":  # NumPy cannot be handed one.
+            array = self.xp.astype(array, self.xp.float32)
+        try:
+            return np.asarray(self._read(array))
+        except ValueError as error:
+            raise TypeError(
+                f"this call must read the values of a {self.name} array, which has "
+                "none yet; pass a list or a NumPy array"
+            ) from error
+
+    def check_reach(self, array: Array, backend: str) -> None:
+        raise DeclinedError(
+            f"{self.name} could not record what its kernels do; leave out backend="
+        )
+
+
+def is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_compiling())
 
 
 def map_results(function: Callable[[Array], Array], results: Results) -> Results:

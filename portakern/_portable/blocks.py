@@ -8,23 +8,28 @@ import array_api_compat
 import numpy as np
 
 from portakern._contract.backend import Operation
-from portakern._contract.calls import Call, KeyedCall, Results
-from portakern._contract.dtypes import Array, acc_dtype
+from portakern._contract.calls import Call, KeyedCall, Results, RopeCall
+from portakern._contract.dtypes import Array, acc_dtype, dtype_name
+from portakern._contract.fields import arrays_of
+from portakern._portable.namespaces import namespace_of
 from portakern._portable.softmax import RunningSoftmax
 
 BLOCK_ELEMENTS = 1 << 20
 KEY_BLOCK = 1024
 _QUERY_BLOCK = 256
-_WORTH_RESERVING = 1 << 28
+_MANY_TILES = 1 << 20
+WORTH_RESERVING = 1 << 28
 
 
 def operation(function: Callable[[Any], Results], fields: str) -> Operation:
     """Wrap a function in what they all need. Array code has nothing to prepare."""
 
     def run(call: Call) -> Results:
+        if call.is_empty and _is_long_and_void(call):
+            return _void_results(call)
         # Results grow block by block, so one that cannot fit would fail only late.
         for shape, _, _ in call.results:
-            if prod(shape) > _WORTH_RESERVING:
+            if prod(shape) > WORTH_RESERVING:
                 space = Workspace(call.q)
                 space.xp.empty(shape, dtype=space.xp.int16, device=space.device)
         # Infinities and NaN are ordinary values in masked attention.
@@ -32,6 +37,37 @@ def operation(function: Callable[[Any], Results], fields: str) -> Operation:
             return function(call)
 
     return Operation(lambda _: run, fields)
+
+
+def _is_long_and_void(call: Call) -> bool:
+    """Say whether a call gives no elements, and yet would take many blocks.
+
+    A short one takes the usual way, which keeps its results in autograd's graph.
+    """
+    batch, heads, q_len, _ = call.q.shape
+    keys = 0 if isinstance(call, RopeCall) else keys_listed(call)
+    steps = (batch, 1), (heads, 1), (q_len, _QUERY_BLOCK), (keys, KEY_BLOCK)
+    tiles = prod([size // step + 1 for size, step in steps])
+    return all(0 in result.shape for result in call.results) and tiles > _MANY_TILES
+
+
+def _void_results(call: Call) -> Results:
+    space = Workspace(call.q)
+    # NumPy's namespace has no bfloat16, so dtypes come from the arguments first.
+    dtypes = {dtype_name(x): x.dtype for x in arrays_of(call).values()}
+    return tuple(
+        space.full(
+            shape, 0, dtypes[name] if name in dtypes else getattr(space.xp, name)
+        )
+        for shape, name, _ in call.results
+    )
+
+
+def keys_listed(call: Any) -> int:
+    """Count the keys that a query may choose from: its slots, or else all."""
+    is_sparse = call.name == "sparse_attention"
+    count: int = call.indices.shape[-1] if is_sparse else call.kv.kv_len
+    return count
 
 
 class Block(NamedTuple):
@@ -46,9 +82,9 @@ class Workspace:
     """The namespace, device and accumulation dtype that a call computes in."""
 
     def __init__(self, like: Array) -> None:
-        self.xp = array_api_compat.array_namespace(like)
+        self.xp = namespace_of(like)
         # JAX moves constants to where they are used, even across several devices.
-        follows = array_api_compat.is_jax_array(like)
+        follows = array_api_compat.is_jax_array(like) or not hasattr(like, "device")
         self.device = None if follows else array_api_compat.device(like)
         self.dtype = getattr(self.xp, acc_dtype(like))
 
