@@ -5,7 +5,6 @@
 import math
 from typing import Any
 
-import array_api_compat.dask.array
 import dask.array as da
 import numpy as np
 from dask.array.core import handle_out
@@ -15,7 +14,14 @@ from portakern._contract.calls import Call, Results
 from portakern._contract.dtypes import Array
 from portakern._dispatch import BackendError, Route
 from portakern._libraries.base import Library
-from portakern._libraries.dask import attention, backward, indexer, merge, rope
+from portakern._libraries.dask import (
+    attention,
+    backward,
+    indexer,
+    merge,
+    planning,
+    rope,
+)
 from portakern._libraries.numpy import numpy_dtype
 
 _GRAPHS: dict[str, Any] = {
@@ -56,6 +62,11 @@ class DaskLibrary(Library):
     def dtype(self, name: str, like: Array) -> Any:
         return numpy_dtype(name)
 
+    def swap_axes(self, array: Array, first: int, second: int) -> Array:
+        axes = list(range(array.ndim))
+        axes[first], axes[second] = axes[second], axes[first]
+        return array.transpose(axes)
+
     def from_host(self, array: NDArray[Any], like: Array) -> Array:
         return da.from_array(array, chunks=-1)
 
@@ -65,7 +76,11 @@ class DaskLibrary(Library):
     def assign(self, out: Array, result: Array) -> None:
         # As in Dask's own functions, `out` comes to stand for the new graph.
         # Item assignment would also compute the values that it replaces.
-        handle_out(out, result.astype(out.dtype).rechunk(out.chunks))
+        result = result.astype(out.dtype).rechunk(out.chunks)
+        if planning.IS_ON:
+            out._expr = result.expr
+        else:
+            handle_out(out, result)
 
     def run(self, route: Route, call: Call) -> Results:
         if route.requested == "cupy":
@@ -80,4 +95,4 @@ class DaskLibrary(Library):
         return merge.build(outs, lses, sinks)
 
 
-LIBRARY = DaskLibrary(array_api_compat.dask.array)
+LIBRARY = DaskLibrary(planning.NAMESPACE)

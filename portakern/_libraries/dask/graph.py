@@ -16,6 +16,7 @@ from dask.task_spec import Task, TaskRef
 
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import FIELDS, AnyCall, arrays_of, replace
+from portakern._libraries.dask import planning
 from portakern._libraries.dask.grid import Cuts, Index, along, lengths
 from portakern._libraries.numpy import LIBRARY as NUMPY
 from portakern._libraries.numpy import numpy_dtype
@@ -87,6 +88,7 @@ class Graph:
             array = da.from_array(array, chunks=tuple(chunks))
         else:
             array = array.rechunk(tuple(chunks), method="tasks")
+        array = planning.settled(array)
         self._inputs.append(array)
         return partial(_chunk, argument, array)
 
@@ -140,6 +142,8 @@ class Graph:
         )
         chunks = (*map(lengths, output.axes), *((size,) for size in output.tail))
         meta = np.empty((0,) * len(chunks), numpy_dtype(output.dtype))
+        if planning.IS_ON:
+            return planning.from_tasks(graph, list(layer), chunks, meta)
         return da.Array(graph, name, chunks, meta=meta)
 
     def _name(self, step: str) -> str:

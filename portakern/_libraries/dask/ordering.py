@@ -36,12 +36,12 @@ def by_queries(
     `partial_size` counts the numbers in one partial result for all the queries.
     """
     waiting, fields = (
-        FAN_IN * partial_size * max(4, call.q.itemsize),
+        FAN_IN * partial_size * max(4, call.q.dtype.itemsize),
         FIELDS[type(call)],
     )
     q_side = [x for n, x in arrays_of(call).items() if "keys" not in fields[n].axes]
     k_side = [x for x in call.kv if x is not None]
-    if waiting + sum(x.nbytes for x in q_side) < sum(x.nbytes for x in k_side):
+    if waiting + _bytes(q_side) < _bytes(k_side):
         pairs = _together(graph, pairs, _k_index)
     return _grouped(pairs, lambda pair: pair[0].q_index)
 
@@ -61,6 +61,10 @@ def head_by_head(
     if heads * band < key_chunks:  # A narrow window: all heads' bands are less still.
         return _in_turn(graph, results)
     return _together(graph, results, lambda index: index[:-1]) if heads > 1 else results
+
+
+def _bytes(arrays: list[Any]) -> int:
+    return sum(x.size * x.dtype.itemsize for x in arrays)
 
 
 def _k_index(pair: tuple[Block, int]) -> Index:

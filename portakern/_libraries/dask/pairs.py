@@ -1,6 +1,7 @@
 """Run a call on each pair of a chunk of queries and a chunk of keys that it sees."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from portakern._libraries.dask.graph import Graph
 from portakern._libraries.dask.grid import Block, Grid, run_of
 from portakern._libraries.dask.ordering import Pairs
 from portakern._portable.blocks import take
+from portakern._portable.scores import ranges_on_host
+
+# Building a graph of more would take hours, and tens of gigabytes.
+_MOST_PAIRS = 2**25
 
 
 def run_pairs(
@@ -21,11 +26,10 @@ def run_pairs(
     is_sparse = "indices" in arrays_of(call)
     if call.scoring.keys.q_offset is None and not is_sparse:
         call = replace(call, q_offset=call.kv.kv_len - call.q.shape[-2])
-    part_at, known = graph.cut_call(call, grid._asdict()), _known_range(call)
-    pairs = {}
-    for block in grid.blocks():
-        every = range(len(grid.keys) - 1)
-        for keys in every if is_sparse else _in_play(grid, block, *known):
+    in_play = _keys_by_block(grid, call, is_sparse)
+    part_at, pairs = graph.cut_call(call, grid._asdict()), {}
+    for block, numbers in in_play.items():
+        for keys in map(int, numbers):
             part = replace(
                 part_at(block._asdict() | {"keys": keys}),
                 first_head=grid.q_heads[block.q_heads],
@@ -36,6 +40,23 @@ def run_pairs(
     return pairs
 
 
+def _keys_by_block(grid: Grid, call: KeyedCall, is_sparse: bool) -> dict[Block, Any]:
+    """List the chunks of keys that each block meets, before any task is made."""
+    count = math.prod(len(cuts) - 1 for cuts in grid.q_axes)
+    known, every, in_play = _known_range(call), range(len(grid.keys) - 1), {}
+    for block in grid.blocks():
+        if count > _MOST_PAIRS:
+            break
+        in_play[block] = every if is_sparse else _in_play(grid, block, *known)
+        count += max(len(in_play[block]) - 1, 0)
+    if count > _MOST_PAIRS:
+        raise ValueError(
+            "q and k must have at most 2**25 pairs of chunks in range, got more; "
+            "rechunk them into larger chunks"
+        )
+    return in_play
+
+
 def _known_range(call: KeyedCall) -> tuple[Band, Any, Any]:
     """Leave out bounds in Dask arrays: reading them would compute them."""
     lazy = [n for n, x in arrays_of(call).items() if not isinstance(x, np.ndarray)]
@@ -43,20 +64,13 @@ def _known_range(call: KeyedCall) -> tuple[Band, Any, Any]:
     return band_of(call), *bounds_of(replace(call, **dict.fromkeys(dropped)))
 
 
-def _in_play(
-    grid: Grid, block: Block, band: Band, starts: Any, stops: Any
-) -> Sequence[int]:
+def _in_play(grid: Grid, block: Block, band: Band, starts: Any, stops: Any) -> Any:
     queries = run_of(grid.queries, block.queries)
     runs = (*map(run_of, grid.batch, block.batch), queries)
-    query = np.arange(queries.start, queries.stop)
-    start = np.maximum(query + band.band_start, band.start)
-    stop = np.minimum(query + band.band_stop, band.stop)
-    start = start if starts is None else np.maximum(start, take(starts, *runs))
-    stop = stop if stops is None else np.minimum(stop, take(stops, *runs))
-    start, stop = np.broadcast_arrays(start, stop)
+    start, stop = ranges_on_host(band, queries, take(starts, *runs), take(stops, *runs))
     seeing = start < stop
     # Each query's range opens at one chunk and closes after another.
     opens = np.searchsorted(grid.keys, start[seeing], side="right") - 1
     closes = np.searchsorted(grid.keys, stop[seeing], side="left")
     opened, closed = (np.bincount(x, minlength=len(grid.keys)) for x in (opens, closes))
-    return [int(number) for number in np.flatnonzero(np.cumsum(opened - closed))]
+    return np.flatnonzero(np.cumsum(opened - closed))

@@ -1,0 +1,36 @@
+"""Dask's query planning, which must be chosen before dask.array is imported."""
+
+SCRIPT = """
+    import dask
+    import dask.array as da
+    import numpy as np
+
+    import portakern as pk
+    from tests.libraries.dask.chunking import assert_close, normal
+    from tests.support import oracle
+    from tests.support.every_call import CHECKS, plain_target
+
+    def put(array):
+        return da.from_array(array, tuple(max(1, n * 2 // 3) for n in array.shape))
+
+    assert hasattr(put(np.ones(1)), "expr")
+    for check in CHECKS:
+        target = plain_target("numba", put, lambda x: x.compute())
+        check(target, np.random.default_rng(0), "float32")
+
+    # Expressions in, and results that feed more expressions and calls.
+    (x,) = normal((2, 6, 4))
+    doubled = (put(x) * 2).rechunk(3)[:, 1:]
+    once = pk.attention(doubled, doubled, doubled)
+    twice = pk.attention(once, doubled, once + 1)
+    wide = 2 * x[:, 1:]
+    first, _ = oracle.attention(wide, wide, wide)
+    second, _ = oracle.attention(first, wide, first + 1)
+    assert_close(dask.compute(once, twice[1:]), (first, second[1:]))
+    assert_close([twice.persist().compute()], [second])
+    print("checked")
+"""
+
+
+def test_every_call_works_under_query_planning(python):
+    assert python(SCRIPT, DASK_ARRAY__QUERY_PLANNING="True") == "checked\n"
