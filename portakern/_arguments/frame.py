@@ -5,11 +5,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from portakern._arguments.limits import check_axes, check_product, checked
 from portakern._arguments.placement import as_index, cast, place
 from portakern._contract.calls import Call
 from portakern._contract.dtypes import FLOATS, INTEGERS, acc_dtype
 from portakern._dispatch import MODULES
-from portakern._libraries import NUMPY
+from portakern._libraries import NUMPY, not_an_array
 from portakern._libraries.batching import prepare_batched
 from portakern._libraries.numpy import as_numpy
 from portakern._plans.tape import Operand, apply, type_name
@@ -38,15 +39,19 @@ class Frame:
         axes, other = _LAYOUTS[layout]
         if self.rank < min_rank:
             raise ValueError(f"{name} must have shape {axes}, got {array.shape}")
-        # The likely cure for a mismatch of heads or lengths.
-        hint = f"; shapes were read as {axes}: did you mean layout={other!r}?"
-        self.layout_hint = hint if self.rank > 2 else ""
+        self._hint = f"; shapes were read as {axes}: did you mean layout={other!r}?"
         self.batch: tuple[int, ...] = array.shape[:-3]
         self.seq_major = layout == "bshd" and self.rank > 2
         self._absent = max(4 - self.rank, 0)  # the batch axis, and even the head axis
         self.lead = self.enter(array)
+        check_axes(name, self.lead.shape)
+        check_product(name, "elements", *array.shape)
         if self.library.has_current_device:
             self.tape.on_device_of = self.tape.arguments[name]
+
+    def layout_hint(self, cures: bool = True) -> str:
+        """Suggest the other layout, if exchanging heads and tokens `cures` a fault."""
+        return self._hint if self.rank > 2 and cures else ""
 
     def main(self, name: str, value: Any) -> Operand:
         """Check another float array of the first one's rank and batch axes."""
@@ -56,7 +61,9 @@ class Frame:
                 f"{name} must have {self.rank} axes and the batch axes {self.batch}, "
                 f"as {self.name} has (they do not broadcast), got shape {array.shape}"
             )
-        return self.enter(array)
+        array = self.enter(array)
+        check_axes(name, array.shape)
+        return array
 
     def sibling(self, name: str, value: Any) -> Operand:
         """Check that an array is of the first one's library and device."""
@@ -163,7 +170,8 @@ class Frame:
             raise TypeError(f"backend must be a name or None, got {type_name(backend)}")
         if backend is not None and backend not in MODULES:
             raise ValueError(f"backend must be one of {list(MODULES)}, got {backend!r}")
-        results = apply(prepare_batched(self.library, len(self.batch), backend), call)
+        run = prepare_batched(self.library, len(self.batch), backend)
+        results = apply(run, checked(call, self.library, backend, count))
         return [
             self.lead.like(apply(itemgetter(i), results), shape=tuple(result.shape))
             for i, result in enumerate(call.results[:count])
@@ -172,10 +180,7 @@ class Frame:
 
 def _array(name: str, value: Any) -> Operand:
     if not isinstance(value, Operand) or value.kind is list:
-        raise TypeError(
-            f"{name} must be an array, got {type_name(value)}; "
-            "convert it with numpy.asarray"
-        )
+        raise not_an_array(name, list if isinstance(value, Operand) else type(value))
     return value
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from portakern._arguments.destination import Destination
 from portakern._arguments.frame import Frame, broadcasts
+from portakern._arguments.mask_hints import mask_hint
 from portakern._arguments.scalars import flag, score_cap, softmax_scale
 from portakern._contract.calls import AttentionCall, KeyRange, KeyValues, Scoring
 from portakern._contract.dtypes import FLOATS
@@ -12,16 +13,20 @@ from portakern._plans.tape import Operand, apply
 
 def check_keys(frame: Frame, k: Any) -> KeyValues:
     k = frame.main("k", k)
-    q_heads, _, q_dim = frame.lead.shape[-3:]
-    kv_heads, _, k_dim = k.shape[-3:]
+    q_heads, q_len, q_dim = frame.lead.shape[-3:]
+    kv_heads, kv_len, k_dim = k.shape[-3:]
     if k_dim != q_dim:
         raise ValueError(f"k must have q's head size, {q_dim}, got {k_dim}")
-    if q_heads % kv_heads if kv_heads else q_heads:
+    if not _divides(kv_heads, q_heads):
         raise ValueError(
             f"k's head count must divide q's, {q_heads}, got {kv_heads}"
-            + frame.layout_hint
+            + frame.layout_hint(_divides(kv_len, q_len))
         )
     return KeyValues(k)
+
+
+def _divides(kv_heads: int, q_heads: int) -> bool:
+    return (q_heads % kv_heads if kv_heads else q_heads) == 0
 
 
 def check_key_values(frame: Frame, k: Any, v: Any) -> KeyValues:
@@ -60,25 +65,34 @@ def lower_scoring(
     return Scoring(
         apply(softmax_scale, scale, frame.lead.shape[-1], frame.acc_dtype),
         apply(score_cap, softcap, frame.acc_dtype),
-        None if mask is None else _check_mask(frame, kv.kv_len, mask),
+        None if mask is None else _check_mask(frame, kv, mask),
         keys,
     )
 
 
-def _check_mask(frame: Frame, kv_len: int, value: Any) -> Operand:
+def _check_mask(frame: Frame, kv: KeyValues, value: Any) -> Operand:
     mask = frame.small("mask", value)
+    spelt = "numpy.asarray(mask)" if mask.kind is list else "mask"
     if mask.dtype != "bool" and mask.dtype not in FLOATS:
         raise TypeError(
             f"mask must be boolean (True attends) or float (added to the scores), "
-            f"got {mask.dtype}; for ones and zeros, pass mask != 0"
+            f"got {mask.dtype}; for ones and zeros, pass {spelt} != 0"
         )
-    full = (*frame.lead.shape[:-1], kv_len)
+    full = (*frame.lead.shape[:-1], kv.kv_len)
     fits = mask.ndim <= 2 or mask.ndim == frame.rank
     if not (fits and broadcasts(mask.shape, full[len(full) - mask.ndim :])):
+        wanted = full[-frame.rank :]
+        hint = mask_hint(spelt, mask.shape, wanted, kv.kv_heads)
+        exchanged = (*frame.batch, full[-2], full[-3], kv.kv_heads)
+        hint += frame.layout_hint(
+            _divides(kv.kv_len, full[-2])
+            and fits
+            and broadcasts(mask.shape, exchanged[len(exchanged) - mask.ndim :])
+        )
         raise ValueError(
-            f"mask must broadcast to {full[-frame.rank :]}, which is (*batch, q_heads, "
+            f"mask must broadcast to {wanted}, which is (*batch, q_heads, "
             "q_len, kv_len) in either layout, from that rank or from at most 2 axes, "
-            f"got {mask.shape}; insert axes of size 1, as in mask[:, None, None]"
+            f"got {mask.shape}{hint}"
         )
     return frame.place(mask, is_mask=True).expand(len(full) - mask.ndim)
 

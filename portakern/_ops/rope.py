@@ -133,7 +133,7 @@ def qk_norm_rope(
     if k.shape[-2:] != q.shape[-2:]:
         raise ValueError(
             f"k must have q's length and head size, {q.shape[-2:]}, "
-            f"got {k.shape[-2:]}{frame.layout_hint}"
+            f"got {k.shape[-2:]}" + frame.layout_hint(k.shape[-3::2] == q.shape[-3::2])
         )
     call = lower_rope(frame, cos, sin, positions, offset, rotary_dim)._replace(
         interleaved=flag("interleaved", interleaved),

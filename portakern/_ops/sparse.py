@@ -3,6 +3,7 @@
 from typing import Any
 
 from portakern._arguments.frame import Frame, Layout
+from portakern._arguments.limits import SLOTS, check_size
 from portakern._arguments.operands import attend, check_key_values, lower_scoring
 from portakern._arguments.placement import extremes
 from portakern._contract.calls import AttentionCall, KeyRange, KeyValues
@@ -70,6 +71,7 @@ def _check_indices(frame: Frame, kv: KeyValues, value: Any) -> Operand:
             f"indices must have shape (*batch, kv_heads or 1, q_len, n) in either "
             f"layout, so begin with {shapes[0]}, got {indices.shape}"
         )
+    check_size("indices", "slots for a query", indices.shape[-1], SLOTS)
     apply(_check_values, indices, indices.library, kv)
     return frame.add_axes(frame.place_indices(indices))
 

@@ -57,7 +57,8 @@ QUERIES = [
 ]
 KEYS = [
     ({"k": K[..., :6]}, ValueError, "k must have q's head size, 8, got 6"),
-    ({"k": floats(2, 3, 5, 8)}, ValueError, "must divide.*layout='bshd'"),
+    ({"k": floats(2, 3, 1, 8)}, ValueError, "must divide.*layout='bshd'"),
+    ({"k": floats(2, 3, 5, 8)}, ValueError, "must divide q's, 4, got 3$"),
     ({"k": K[:, :0]}, ValueError, "must divide"),
 ]
 VALUES = [
