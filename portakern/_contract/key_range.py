@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from portakern._contract.calls import KeyedCall
 from portakern._contract.dtypes import Array, dtype_name
-from portakern._contract.namespace import array_namespace
+from portakern._contract.namespaces import namespace_of
 
 FAR = 2**61
 """Kernels clip what they read from index arrays to this, so that no sum overflows."""
@@ -72,10 +72,10 @@ def bounds_of(call: KeyedCall) -> tuple[Array | None, Array | None]:
         (keys.stops, keys.ahead, band.reach_stop, "minimum"),
     ):
         if given is not None:
-            xp = array_namespace(given)
+            xp = namespace_of(given)
             given = shift_and_clip(xp, given, -band.first_key, 0, kv_len)
         if keys.q_offsets is not None and side is not None:
-            xp = array_namespace(keys.q_offsets)
+            xp = namespace_of(keys.q_offsets)
             edge = count_from(xp, keys.q_offsets, shift, q_len, kv_len)
             edge = shift_and_clip(xp, edge, 0, 0, kv_len)
             given = edge if given is None else getattr(xp, tighter)(given, edge)
