@@ -1,7 +1,7 @@
 """The checked values of one layer type's RoPE settings."""
 
-import sys
 from numbers import Real
+from sys import float_info
 from typing import Any
 
 from portakern._tables.doubts import doubts_about
@@ -37,8 +37,14 @@ class RopeConfig:
                 f"config has {SHARE} {self.values.pop(SHARE)}, which model_type "
                 f"{brief(self.model_type)} does not read; the tables ignore it"
             )
+        if text.known and self._width_is_unread():
+            self.doubts.append(
+                f"config has rotary_dim {self.rotary_dim}, which model_type "
+                f"{brief(self.model_type)} does not read; the tables follow it"
+            )
         # ChatGLM2 divides positions by the ratio that later ones multiply theta by.
-        if "theta_ratio" in self and "chatglm2" in str(self.top.get("_name_or_path")):
+        origin = str(self.top.get("_name_or_path")).lower()
+        if "theta_ratio" in self and "chatglm2" in origin:
             self.type, self.values["factor"] = "linear", self.values.pop("theta_ratio")
 
     def __contains__(self, name: str) -> bool:
@@ -138,6 +144,12 @@ class RopeConfig:
             return False
         return self.rotated_share != 1
 
+    def _width_is_unread(self) -> bool:
+        model = self.model
+        if model.share or "rotary_dim" in model.others or "rotary_dim" not in self:
+            return False
+        return SHARE not in self and self.rotary_dim != self.head_dim
+
     def _key(self, name: str) -> str:
         """Spell a setting as the file does."""
         own = self.model.names.get(name, name)
@@ -156,7 +168,8 @@ class RopeConfig:
 def _number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError(f"config's {name} must be a number, got {brief(value)}")
-    if value < 0 or not value <= sys.float_info.max:
+    # A huge int overflows a float, and NumPy's float32 warns beside a huge float.
+    if not 0 <= (value if isinstance(value, int) else float(value)) <= float_info.max:
         raise ValueError(
             f"config's {name} must be finite and 0 or more, got {brief(value)}"
         )

@@ -11,8 +11,11 @@ from portakern._tables.text_model import TextModel, has_heads
 _LIKE_ROPE = re.compile(r"(?<![a-z])((m|xd|long)?rope|yarn|ntk|theta)|rotary", re.I)
 _LIKE_A_HEAD_SIZE = {"kv_channels", "attention_head_dim", "head_size", "d_head", "d_kv"}
 _LIKE_HEADS = {"n_head", "n_heads", "num_heads"}
-# When true, these say only that the model has RoPE.
-_SWITCHES = "rotary", "use_rope", "use_rotary_pos_emb"
+# With these values, they say only that the model has plain RoPE.
+_SWITCHES = {
+    **dict.fromkeys(("rotary", "use_rope", "use_rotary_pos_emb"), True),
+    **dict.fromkeys(("use_mrope", "use_dynamic_ntk"), False),
+}
 
 _TOP_KEYS = {
     *SPELLINGS,
@@ -97,7 +100,7 @@ def _unread_keys(text: TextModel, settings: Settings, values: Values) -> set[str
         keys |= top.keys() & _LIKE_A_HEAD_SIZE
     if not has_heads(top):  # Then a default must not hide sizes under other names.
         keys |= top.keys() & (_LIKE_A_HEAD_SIZE | _LIKE_HEADS)
-    keys -= read | {key for key in _SWITCHES if top.get(key) is True}
+    keys -= read | {key for key in _SWITCHES if top.get(key) is _SWITCHES[key]}
     known = (
         _PARAMETERS | _NOT_ABOUT_TABLES | {*model.names, *model.others, *model.ignores}
     )

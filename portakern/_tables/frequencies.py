@@ -137,6 +137,8 @@ def _longrope(config: RopeConfig, length: float) -> Scaled:
     frequencies, original = _unscaled(config), config.original_length
     name = "long_factor" if length > original else "short_factor"
     divisors = np.array(config.numbers(name, len(frequencies)))
+    if "long_factor" in config:  # A bad one should not wait for the first long input.
+        config.numbers("long_factor", len(frequencies))
     if not divisors.all():
         raise ValueError(f"config's {name} must be positive, got a 0 in it")
     gain = math.sqrt(1 + math.log(max(_stretch(config), 1), max(original, 2)))

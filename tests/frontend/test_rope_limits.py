@@ -97,6 +97,16 @@ def test_large_tables_are_right_and_need_little_other_memory():
             "short_factor must be a list of 32 numbers, got a list of 100000",
         ),
         (
+            {
+                "rope_scaling": {
+                    "type": "longrope",
+                    "short_factor": LONG[:32],
+                    "long_factor": LONG,
+                }
+            },
+            "long_factor must be a list of 32 numbers, got a list of 100000",
+        ),
+        (
             {"rope_scaling": {"type": "linear", "factor": LONG}},
             "factor must be a number",
         ),

@@ -202,8 +202,20 @@ def test_chatglm_turns_half_of_each_head():
     assert_tables(config, 1e4, 64)
     assert_tables(config | {"rope_ratio": 500}, 5e6, 64)
     assert_tables(config | {"kv_channels": 64}, 1e4, 32)
-    second = {"rope_ratio": 16, "_name_or_path": "THUDM/chatglm2-6b-32k"}
-    assert_tables(config | second, 1e4, 64, slowed=16)
+    for name in ("THUDM/chatglm2-6b-32k", "models/ChatGLM2-6B-32K"):
+        second = {"rope_ratio": 16, "_name_or_path": name}
+        assert_tables(config | second, 1e4, 64, slowed=16)
+
+
+def test_mimo_has_a_theta_for_each_type_of_layer():
+    config = {"model_type": "mimo_v2_flash", "rope_theta": 1e7, "swa_rope_theta": 2e4}
+    assert_tables(config, 1e7, 64, layer_type=FULL)
+    assert_tables(config, 2e4, 64, layer_type=SLIDING)
+
+
+def test_a_rotary_dim_that_transformers_would_ignore_is_named():
+    with pytest.warns(UserWarning, match="rotary_dim 64.*the tables follow it"):
+        assert_tables({"model_type": "minimax", "rotary_dim": 64}, 1e6, 64)
 
 
 @pytest.mark.parametrize(
@@ -265,6 +277,7 @@ UNKNOWN = SIZES | {"model_type": "new", "rope_theta": 1e4}
         (UNKNOWN | {"rotary": {"base": 1e6}}, "rotary.base"),
         (UNKNOWN | {"attn_config": {"rope_theta": 1e6}}, "attn_config.rope_theta"),
         (UNKNOWN | {"use_rope": False}, "use_rope"),
+        (KNOWN | {"use_mrope": True}, "use_mrope"),
         (UNKNOWN | {"kv_channels": 64}, "kv_channels"),
         (UNKNOWN | {"rope_theta": None}, "no rope_theta.*'new'"),
         (
@@ -303,6 +316,8 @@ def test_scaling_for_layers_that_nothing_names_gets_a_warning():
     [
         UNKNOWN | {"properties": 1, "europe": 1, "rotary_scale": None},
         KNOWN | {"rope_interleaved": False, "no_rope_layers": [1, 0]},
+        KNOWN | {"use_mrope": False, "use_dynamic_ntk": False, "rotary_dim": 128},
+        KNOWN | {"rope_theta": np.float32(1e4)},
         {"text_config": UNKNOWN, "rope_theta": 1e4},
         SIZES | {"model_type": "baichuan"},
     ],

@@ -264,8 +264,9 @@ def test_a_stated_head_size(plain):
 @pytest.mark.parametrize(
     ("key", "value", "unloadable", "different"),
     [
-        # UltraBERT wants a list. transformers forgets OLMo 3's for its sliding layers.
-        ("rope_theta", 5e4, "ultrabert", "olmo3"),
+        # UltraBERT wants a list. transformers forgets OLMo 3's for its sliding layers,
+        # and MiMo's for all.
+        ("rope_theta", 5e4, "ultrabert", "mimo_v2_flash olmo3"),
         # These have M-RoPE sections that need another share.
         (
             "partial_rotary_factor",
