@@ -29,7 +29,7 @@ IRRELEVANT = {
     # Picks FlashAttention's backward pass, and changes only the order of its sums.
     "deterministic",
     # Already in the queries, keys and mask. Positions may restart for other reasons
-    # than packing, so transformers alone decides when that parts documents.
+    # than packing, so where transformers does not part documents by them, we only warn.
     *("position_ids", "cache_position"),
     # The layer has updated its cache before it calls.
     *("cache", "use_cache"),

@@ -1,5 +1,6 @@
 """Keep apart the documents that are packed into one row."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from portakern.integrations._keywords import chooses_keys
 from portakern.integrations._range_mask import RangeMask
-from portakern.integrations._values import require
+from portakern.integrations._values import holds_anywhere, is_readable, require
 
 _OFFSETS = "cu_seq_lens_q and cu_seq_lens_k"
 
@@ -46,7 +47,11 @@ def find_documents(
     batch, q_len, kv_len = query.shape[0], query.shape[2], key.shape[2]
     by_offsets = cu_q is not None or cu_k is not None
     by_labels = reads_text and isinstance(labels, Tensor) and labels.ndim == 2
-    if not (by_offsets or by_labels) or batch * q_len * kv_len == 0:
+    if batch * q_len * kv_len == 0 or _reads_another_input(module):
+        return None
+    if not (by_offsets or by_labels):
+        if isinstance(mask, RangeMask) and getattr(module, "is_causal", False):
+            _warn_if_only_positions_are_packed(mask, options.get("position_ids"))
         return None
     if by_offsets:
         cu_q, cu_k = _check_offsets(cu_q, cu_k, key.device)
@@ -91,6 +96,41 @@ def _reads_text(module: Any) -> bool:
     return config is None or hasattr(config, "vocab_size") or bool(causal)
 
 
+def _reads_another_input(module: Any) -> bool:
+    """Cross-attention to images gets the text's packing, which its keys lack."""
+    config = getattr(module, "config", None)
+    # After an encoder, the same offsets have parted the keys too.
+    flags = (getattr(config, x, False) for x in ("is_encoder_decoder", "is_decoder"))
+    if not hasattr(config, "vocab_size") or any(flags):
+        return False
+    by_name = "CrossAttention" in type(module).__name__
+    return bool(getattr(module, "is_cross_attention", by_name))
+
+
+def _warn_if_only_positions_are_packed(mask: RangeMask, positions: Any) -> None:
+    """A restart that the mask does not part may be meant, so the result stays."""
+    if not isinstance(positions, Tensor) or not is_readable(positions):
+        return
+    start, stop = mask.key_range
+    fits = positions.shape in (start.shape, start[:1].shape)
+    if mask.met_positions or not fits or start.shape[1] < 3:
+        return
+    mask.met_positions = True  # Layers share a mask, and each look stalls a device.
+    positions = positions.to(start.device)
+    here, highest = positions[:, 1:-1], positions.cummax(1).values[:, :-2]
+    # Padding may also have the first position, but does not count on from it.
+    restarts = (here <= positions[:, :1]) & (here < highest)
+    restarts = restarts & (positions[:, 2:] == here + 1)
+    sees_back = (start[:, 1:-1] < stop[:, :-2]) & (stop[:, :-2] < stop[:, 1:-1])
+    if holds_anywhere(restarts & sees_back):
+        warnings.warn(
+            "position_ids restart within a row, but the documents there see each "
+            f"other; pass use_cache=False and no attention_mask, or else {_OFFSETS}, "
+            "if the model hands those on to attention",
+            stacklevel=2,
+        )
+
+
 def _obstacle(module: Any, q_len: int, kv_len: int, options: Any) -> str | None:
     """Name a pattern that depends on where in its row a document lies."""
     if chooses_keys(options):
@@ -108,7 +148,8 @@ def _obstacle(module: Any, q_len: int, kv_len: int, options: Any) -> str | None:
 
 def _check_offsets(cu_q: Any, cu_k: Any, device: torch.device) -> tuple[Tensor, Tensor]:
     given = cu_k if cu_q is None else cu_q, cu_q if cu_k is None else cu_k
-    q, k = (torch.as_tensor(x, device=device) for x in given)
+    # A data loader may have added a batch axis.
+    q, k = (torch.as_tensor(x, device=device).squeeze(0) for x in given)
     integers = all(not x.is_floating_point() and x.dtype != torch.bool for x in (q, k))
     if not integers or q.ndim != 1 or q.shape != k.shape or len(q) < 2:
         raise ValueError(
@@ -156,8 +197,10 @@ def _from_offsets(
         whole_rows = (cu_q == ends).any(-1).all() & (cu_q[-1] == ends[-1, 0])
         fits = fits | same & (cu_q[-1] <= ends[0, 0] if batch == 1 else whole_rows)
     if reads_text:
+        # For several beams, generate repeats each offset of a single document.
+        lone = same & (cu_q.diff().count_nonzero() == 1)
         require(
-            fits,
+            fits | lone,
             f"{_OFFSETS} do not fit this layer's queries and keys; they must count "
             "through the rows of the batch, with no document in two rows, and be "
             "made anew for each step of decoding",

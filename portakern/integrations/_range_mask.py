@@ -42,6 +42,7 @@ class RangeMask(torch.Tensor):
     holes: torch.Tensor | None  # the boolean mask, if it hides keys inside the ranges
     visible: Callable[[], torch.Tensor]  # builds the boolean mask
     additive: torch.Tensor | None = None
+    met_positions = False  # whether it was compared with the position_ids
 
     def dense(self) -> torch.Tensor:
         if self.additive is None:

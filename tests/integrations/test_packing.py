@@ -4,13 +4,20 @@ from itertools import accumulate
 
 import pytest
 import torch
-from transformers import AutoConfig, DynamicCache, StaticCache
+from transformers import (
+    AutoConfig,
+    DataCollatorWithFlattening,
+    DynamicCache,
+    StaticCache,
+)
+from transformers.models.mllama import modeling_mllama as mllama
 from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen
 
 from portakern.integrations._range_mask import build_mask
 from portakern.integrations.transformers import register
 from tests.integrations.models import (
     MODELS,
+    SIZES,
     assert_close,
     attend,
     batch,
@@ -41,6 +48,11 @@ def packed(lengths=LENGTHS, rows=1):
         "input_ids": TOKENS[:rows, : sum(lengths) // rows],
         "position_ids": positions(lengths).view(rows, -1),
     }
+
+
+def collated(**options):
+    documents = [{"input_ids": x} for x in TOKENS[0].split(LENGTHS)]
+    return DataCollatorWithFlattening(**options)(documents)
 
 
 def alone(model, lengths=LENGTHS, tokens=TOKENS):
@@ -123,9 +135,9 @@ def test_offsets_that_leave_out_the_cache_are_refused(kind, new):
         ours(TOKENS[:1, :new], cache=cache, **offsets((3, 3)))
 
 
-@pytest.mark.parametrize("rows", [1, 2])
-def test_generate_takes_offsets_that_pack_nothing(rows):
-    inputs = packed((5,) * rows, rows) | {"max_new_tokens": 2, "do_sample": False}
+@pytest.mark.parametrize(("rows", "beams"), [(1, 1), (2, 1), (1, 2)])
+def test_generate_takes_offsets_that_pack_nothing(rows, beams):
+    inputs = packed((5,) * rows, rows) | {"max_new_tokens": 2, "num_beams": beams}
     assert_close(*(x.generate(**inputs) for x in twins("qwen3")))
 
 
@@ -148,8 +160,65 @@ def test_seq_idx():
 
 
 def test_positions_alone_are_left_to_transformers():
-    inputs = {"input_ids": TOKENS[:1], "position_ids": positions(LENGTHS)}
-    assert_close(*(x(**inputs).logits for x in twins("qwen3")))
+    ours, eager = twins("qwen3", layer_types=["full_attention"] * 2)
+    inputs = collated()
+    with pytest.warns(UserWarning, match="documents there see each other") as caught:
+        assert_close(ours(**inputs).logits, eager(**inputs).logits)
+    assert len(caught) == 1
+    assert_close(ours(**inputs, use_cache=False).logits[0], alone(eager))
+
+
+@pytest.mark.parametrize("name", ["falcon", "nemotron", "stablelm"])
+def test_a_model_that_drops_the_offsets_gets_a_warning(name):
+    ours, eager = twins(name, num_key_value_heads=4)
+    with pytest.warns(UserWarning, match="see each other; pass use_cache=False"):
+        ours(**packed())
+    assert_close(ours(**packed(), use_cache=False)[0][0], alone(eager))
+
+
+@pytest.mark.filterwarnings("error:position_ids")
+@pytest.mark.parametrize(
+    ("where", "real"),
+    [
+        ([1, 1, 0, 1, 2, 3], [0, 0, 1, 1, 1, 1]),
+        ([0, 0, 0, 1, 2, 3], [0, 0, 1, 1, 1, 1]),
+        ([0, 1, 2, 0, 1, 2], [1, 1, 1, 0, 0, 0]),
+        ([0, 1, 2, 0, 0, 0], [1] * 6),
+        ([0, 0, 0, 1, 2, 3], [1] * 6),
+        ([0, 1, 2, 1, 2, 3], [1] * 6),
+    ],
+)
+def test_positions_that_pack_nothing_get_no_warning(where, real):
+    where, real = torch.tensor([where]), torch.tensor([real], dtype=torch.bool)
+    inputs = {"position_ids": where, "attention_mask": real}
+    assert_close(*(x(TOKENS[:1, :6], **inputs).logits[real] for x in twins("qwen3")))
+
+
+def test_the_flattening_collator():
+    ours, eager = twins("qwen3")
+    assert_close(
+        ours(**collated(return_flash_attn_kwargs=True)).logits[0], alone(eager)
+    )
+
+
+def test_offsets_with_a_batch_axis():
+    ours, eager = twins("qwen3")
+    packing = {name: x[None] for name, x in offsets(LENGTHS).items()}
+    assert_close(ours(**packed() | packing).logits[0], alone(eager))
+
+
+@pytest.mark.parametrize("patches", [5, 23, 40])
+def test_cross_attention_does_not_cut_images_where_the_text_is_cut(patches):
+    register()
+    sizes = SIZES | {"num_key_value_heads": 2, "cross_attention_layers": [1]}
+    model, results = mllama.MllamaTextModel(mllama.MllamaTextConfig(**sizes)), []
+    model.layers[1].cross_attn_attn_gate.data.fill_(1)
+    image = torch.randn(1, patches, 32, generator=torch.Generator().manual_seed(0))
+    for model.config._attn_implementation in ("portakern", "eager"):
+        cached = model.config._attn_implementation == "portakern"
+        out = model(**packed(), cross_attention_states=image, use_cache=cached)
+        results.append(out[0])
+    assert_close(*results)
 
 
 def test_a_ready_made_mask():
@@ -251,7 +320,7 @@ def test_keys_that_a_model_appends():
     ("q", "k", "message"),
     [
         ([0.0, 6.0, 12.0], [0, 6, 12], "must be integers"),
-        ([[0, 6, 12]], [[0, 6, 12]], "of one shape"),
+        ([[0, 6], [0, 6]], [[0, 6], [0, 6]], "of one shape"),
         ([0, 6, 12], [0, 3, 6, 12], "of one shape"),
         ([3, 6, 12], [3, 6, 12], "start at 0"),
         ([0, 6, 3, 12], [0, 6, 3, 12], "never fall"),
