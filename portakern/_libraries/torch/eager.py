@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import _C
+from torch import _C, get_num_threads
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.utils.dlpack import from_dlpack
@@ -31,6 +31,7 @@ from portakern._libraries.torch.views import (
     unwrapped,
     view_for_kernel,
 )
+from portakern._threads import library_count
 
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
@@ -49,7 +50,11 @@ class EagerTorch(Library):
             lent = as_numpy_views(options.items(), {**options}, seen)
         except (TypeError, RuntimeError):
             return None  # The plan for tensors takes these, or says what is wrong.
-        results, adopt = function(*views, **lent), exchange().adopt
+        following = library_count.set(get_num_threads)
+        try:
+            results, adopt = function(*views, **lent), exchange().adopt
+        finally:
+            library_count.reset(following)
         if out is not None:
             return _give_back(adopt, results, out, lent["out"])
         return tuple(map(adopt, results)) if type(results) is tuple else adopt(results)
@@ -128,7 +133,7 @@ class EagerTorch(Library):
             raise DeclinedError("torch.func and forward-mode autograd need array code")
         self.check_reach(call.q, backend)
         if backend == "numba":
-            return _lend(route, call, backend, view_for_kernel, exchange().adopt)
+            return _run_on_cpu(route, call)
         if backend == "cupy":
             return _run_on_cuda(route, call)
         return route.execute(call, backend)
@@ -198,6 +203,14 @@ def _give_back(
     # Autograd refuses a saved tensor whose version has changed.
     _C._increment_version((out,))
     return out
+
+
+def _run_on_cpu(route: Route, call: Call) -> Results:
+    following = library_count.set(get_num_threads)
+    try:
+        return _lend(route, call, "numba", view_for_kernel, exchange().adopt)
+    finally:
+        library_count.reset(following)
 
 
 def _run_on_cuda(route: Route, call: Call) -> Results:

@@ -1,7 +1,6 @@
 """What is special to PyTorch. The shared suite checks the values."""
 
 import copy
-import warnings
 
 import numpy as np
 import pytest
@@ -223,15 +222,6 @@ def test_torchscript_tracing_is_refused():
     x = self_attention(torch.ones(3, 8))
     with pytest.raises(TypeError, match="record the result as a constant"):
         torch.jit.trace(self_attention, x)
-
-
-@pytest.fixture
-def compiler():
-    torch.compiler.reset()
-    with warnings.catch_warnings():
-        # Dynamo inspects the gradients of intermediate tensors, and cached functions.
-        warnings.filterwarnings("ignore", module="torch._dynamo")
-        yield
 
 
 @every_function
