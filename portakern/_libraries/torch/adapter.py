@@ -6,17 +6,18 @@ from typing import Any
 
 import array_api_compat.torch
 import torch
+from torch.compiler import is_exporting
 
 from portakern._contract.calls import Call, Results
 from portakern._contract.dtypes import Array
-from portakern._contract.fields import arrays_of, complete, destinations, replace
+from portakern._contract.fields import arrays_of, complete
 from portakern._dispatch import Route
 from portakern._libraries.gradients import Pullback
+from portakern._libraries.torch.autocast import without_autocast
 from portakern._libraries.torch.eager import (
     EagerTorch,
     is_tracing,
     is_transforming,
-    without_autocast,
 )
 from portakern._libraries.torch.encoding import decode, encode
 from portakern._libraries.torch.views import ORDINARY
@@ -27,11 +28,13 @@ class TorchLibrary(EagerTorch):
         # Transforms come first: in forward mode, the operator would give no tangent.
         if is_transforming() or not (is_tracing() or _is_recorded(call)):
             return super().run(route, call)
-        if call.name == "rope" and any(out is not None for out in destinations(call)):
-            # The results may overwrite the inputs, which the backward pass may need.
-            inputs = {n: x for n, x in arrays_of(call).items() if n in ("q", "k")}
-            call = replace(call, **{name: x.clone() for name, x in inputs.items()})
         return tuple(torch.ops.portakern.run(*encode(complete(call)), route.requested))
+
+    def spare(self, array: Array, *arguments: Array) -> Array:
+        """Copy an input that may be overwritten, if a backward pass may follow."""
+        recorded = torch.is_grad_enabled() and any(x.requires_grad for x in arguments)
+        # An exported program may be trained, whatever its example inputs were.
+        return array.clone() if recorded or is_exporting() else array
 
 
 LIBRARY = TorchLibrary(array_api_compat.torch)
@@ -59,8 +62,8 @@ def _run(
     route = _route(backend, spelling, *ints, *[(x.shape, x.dtype) for x in tensors])
     results = EagerTorch.run(LIBRARY, route, call)
     return [
-        _laid_out(result, expected.seq_major)
-        for result, expected in zip(results, call.results, strict=True)
+        _laid_out(result.to(getattr(torch, dtype)), seq_major)
+        for result, (_, dtype, seq_major) in zip(results, call.results, strict=True)
     ]
 
 
@@ -104,7 +107,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 def _backward(ctx: Any, douts: list[torch.Tensor]) -> tuple[Any, ...]:
     # Their storage may have been freed since.
     saved = [LIBRARY.accept("a saved tensor", x) for x in ctx.saved_tensors]
-    douts = [LIBRARY.accept("a gradient", dout) for dout in douts]
+    douts = [LIBRARY.accept("a gradient", dout.to_dense()) for dout in douts]
     arrays = dict(zip(ctx.saved_names, saved, strict=False))
     with without_autocast(douts[0]):
         gradients = ctx.pullback(arrays, saved[len(arrays) :], douts)

@@ -20,6 +20,11 @@ from portakern._contract.dtypes import Array, dtype_name
 from portakern._contract.fields import destinations, map_fields
 from portakern._dispatch import Route
 from portakern._libraries.base import Library, device_footprint, import_cupy
+from portakern._libraries.torch.autocast import (
+    is_autocast,
+    with_contract_dtypes,
+    without_autocast,
+)
 from portakern._libraries.torch.views import (
     ORDINARY,
     as_numpy_views,
@@ -47,12 +52,19 @@ class EagerTorch(Library):
         seen: Any = None if out is None else {}
         try:
             views = as_numpy_views(enumerate(arguments), [*arguments], seen)
-            lent = as_numpy_views(options.items(), {**options}, seen)
+            lent = options and as_numpy_views(options.items(), {**options}, seen)
         except (TypeError, RuntimeError):
             return None  # The plan for tensors takes these, or says what is wrong.
+        if out is not None and _is_locked(out):
+            return None
         following = library_count.set(get_num_threads)
         try:
             results, adopt = function(*views, **lent), exchange().adopt
+        except TypeError:
+            # Nothing is written yet, and the plan for tensors takes mixed dtypes.
+            if not torch.is_autocast_enabled("cpu"):
+                raise
+            return None
         finally:
             library_count.reset(following)
         if out is not None:
@@ -73,7 +85,31 @@ class EagerTorch(Library):
             return None  # Its shape may be symbolic.
         if array.is_cpu:
             check_storage(name, array)  # PyTorch's own operators would crash.
-        return array.device
+        return array.device, array._is_zerotensor(), is_autocast(array)
+
+    def is_plain(self, array: Array) -> bool:
+        return is_compiling() or not array._is_zerotensor()
+
+    def plain(self, array: Array) -> Array:
+        """Give memory to a *zero tensor*, as autograd makes of a gradient of zeros."""
+        if self.is_plain(array):
+            return array
+        return (
+            array.clone()
+            if array.requires_grad
+            else array.new_zeros(()).expand_as(array)
+        )
+
+    def is_autocast(self, array: Array) -> bool:
+        return is_autocast(array)
+
+    def outside_autocast(self, plan: Callable[..., Any], *values: Any) -> Any:
+        # Under autocast, `stack` refuses the other half dtype. No trace needs it.
+        with nullcontext() if is_tracing() else _C._DisableAutocast():
+            return plan(*values)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.to(getattr(torch, dtype))
 
     def quietly(self) -> AbstractContextManager[Any]:
         return nullcontext()  # PyTorch does not warn, and cannot compile errstate.
@@ -96,7 +132,17 @@ class EagerTorch(Library):
         return to_numpy(array) if _has_memory(array) and array.is_cpu else None
 
     def to_host(self, array: Array) -> NDArray[Any]:
-        return to_numpy(array.cpu())
+        # The storage of a functional tensor holds no values, yet `numpy` reads it.
+        if not is_compiling() and torch._is_functional_tensor(array):
+            torch._functionalize_sync(array)
+            array = torch._from_functional_tensor(array)
+        try:
+            return to_numpy(array.cpu())
+        except RuntimeError as error:
+            raise TypeError(
+                f"a {type(array).__name__} on {array.device} has no values to read "
+                "here; pass an ordinary tensor"
+            ) from error
 
     def footprint(self, array: Array) -> NDArray[Any] | None:
         if not _has_memory(array) or array.is_neg():
@@ -109,10 +155,22 @@ class EagerTorch(Library):
         return device_footprint(array.data_ptr(), tuple(array.shape), strides, size)
 
     def check_writable(self, name: str, array: Array) -> None:
-        if array.requires_grad and array.is_leaf and torch.is_grad_enabled():
+        if array.requires_grad and torch.is_grad_enabled() and _is_of_leaf(array):
             raise ValueError(
-                f"{name} must not be a leaf tensor that requires a gradient; "
-                "leave out out=, or call under torch.no_grad()"
+                f"{name} must not be a leaf tensor that requires a gradient, or a view "
+                "of one; leave out out=, or call under torch.no_grad()"
+            )
+        if is_compiling():
+            return  # It can ask for neither of these.
+        if array._is_zerotensor():
+            raise ValueError(
+                f"{name} must be writable, got an immutable tensor of zeros that "
+                "autograd made; pass a clone of it"
+            )
+        if _is_locked(array):
+            raise ValueError(
+                f"{name} must not be an inference tensor outside inference mode; "
+                "pass a clone of it, or call under torch.inference_mode()"
             )
 
     def assign(self, out: Array, result: Array) -> None:
@@ -126,6 +184,7 @@ class EagerTorch(Library):
         return "nki" if _is_neuron(array.device) else "portable"
 
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
+        call = with_contract_dtypes(call)
         if backend == "portable":
             with without_autocast(call.q):
                 return route.execute(call, backend)
@@ -137,13 +196,6 @@ class EagerTorch(Library):
         if backend == "cupy":
             return _run_on_cuda(route, call)
         return route.execute(call, backend)
-
-
-def without_autocast(like: Array) -> AbstractContextManager[Any]:
-    """Keep the sums of array code from running in half precision."""
-    if not torch.amp.is_autocast_available(like.device.type):
-        return nullcontext()
-    return torch.autocast(like.device.type, enabled=False)
 
 
 def is_tracing() -> bool:
@@ -164,6 +216,19 @@ def _has_memory(tensor: Array) -> bool:
     if is_tracing() or is_transforming() or type(tensor) not in ORDINARY:
         return False
     return not torch._is_functional_tensor(unwrapped(tensor))
+
+
+def _is_of_leaf(tensor: Array) -> bool:
+    views = tensor, tensor._base
+    return any(x is not None and x.is_leaf and x.requires_grad for x in views)
+
+
+def _is_locked(out: Any) -> bool:
+    """Say whether ``out=`` holds an inference tensor, outside inference mode."""
+    if type(out) is tuple:
+        return any(map(_is_locked, out))
+    is_inference = isinstance(out, torch.Tensor) and out.is_inference()
+    return is_inference and not torch.is_inference_mode_enabled()
 
 
 def _is_neuron(device: torch.device) -> bool:

@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import portakern as pk
+from tests.libraries.torch.saved.write import Program
 from tests.support import arguments, cases, differentiable, oracle
 from tests.support.accuracy import assert_rows_close, tolerance
 from tests.support.cases import SMALL, Shape, normal, qkv, tables
@@ -134,6 +135,40 @@ def test_gradients_flow_through_out(rng, layout):
 
     arrays = normal(rng, (3, 3, 3, 4), "float64"), normal(rng, 4, "float64")
     assert gradcheck(function, tensors(arrays, grad=True), fast_mode=True)
+
+
+def rotate_in_place(fused, weight, cos, sin, backend=None):
+    fused = fused * 1
+    q, k, v = fused[0], fused[1], fused[2]
+    pk.qk_norm_rope(q, k, weight, weight, cos, sin, out=(q, k), backend=backend)
+    pk.rope(v[:, 1:], cos, sin, out=v[:, :2], backend=backend)
+    return (fused,)
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("way", ["eager", "export", "strict export", "compile", "func"])
+def test_gradients_flow_through_rope_in_place(rng, way):
+    def apart(fused, weight, cos, sin):
+        q, k, v = fused
+        v = torch.cat([pk.rope(v[:, 1:], cos, sin), v[:, 2:]], 1)
+        return (torch.stack([*pk.qk_norm_rope(q, k, weight, weight, cos, sin), v]),)
+
+    def loss(*inputs):
+        return rotate_in_place(*inputs, backend="portable")[0].sin().sum()
+
+    arrays = normal(rng, (3, 2, 3, 4)), normal(rng, 4), *tables(rng, (3, 2))
+    function, inputs = rotate_in_place, tensors(arrays, grad=True)
+    if "export" in way:
+        examples, strict = tuple(tensors(arrays)), "strict" in way
+        program = torch.export.export(Program(function), examples, strict=strict)
+        function = program.module()
+    elif way == "compile":
+        function = torch.compile(function, fullgraph=True, backend="eager")
+    if way == "func":
+        gradients = torch.func.grad(loss, (0, 1, 2, 3))(*inputs)
+    else:
+        _, gradients = results_and_gradients(function, inputs)
+    torch.testing.assert_close(gradients, results_and_gradients(apart, inputs)[1])
 
 
 def test_overwriting_a_tensor_cuts_its_gradient(rng):

@@ -1,0 +1,48 @@
+"""Autocast: keep it from narrowing our sums, and take the dtypes that it mixes."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.amp import is_autocast_available
+
+from portakern._contract.calls import AttentionCall, BackwardCall, Call
+from portakern._contract.dtypes import Array
+from portakern._contract.fields import replace
+
+# The fields that have the accumulation dtype, or for these two may have q's.
+_ALSO_LIKE_Q = ("result", "dout")
+_SUMMED = {AttentionCall: ("sinks",), BackwardCall: ("lse", "dlse", *_ALSO_LIKE_Q)}
+
+
+def is_autocast(like: Array) -> bool:
+    kind = like.device.type
+    return is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
+def without_autocast(like: Array) -> AbstractContextManager[Any]:
+    """Keep the sums of array code from running in half precision."""
+    if not is_autocast_available(like.device.type):
+        return nullcontext()
+    return torch.autocast(like.device.type, enabled=False)
+
+
+def with_contract_dtypes(call: Call) -> Call:
+    """Restore the dtypes that kernels rely on.
+
+    An exported program holds the casts that its example inputs needed. Under autocast,
+    other dtypes reach its operator, and no front end stands between.
+    """
+    if not isinstance(call, (AttentionCall, BackwardCall)):
+        return call
+    (k, v), own, changes = call.kv, call.q.dtype, {}
+    wide = torch.float64 if own is torch.float64 else torch.float32
+    if k.dtype != v.dtype:
+        common = torch.promote_types(k.dtype, v.dtype)
+        changes = {"k": k.to(common), "v": v.to(common)}
+    for name in _SUMMED[type(call)]:
+        x = getattr(call, name)
+        if x is None or x.dtype == wide or (x.dtype == own and name in _ALSO_LIKE_Q):
+            continue
+        changes[name] = x.to(wide)
+    return replace(call, **changes) if changes else call
