@@ -4,12 +4,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.amp import is_autocast_available
 
 from portakern._contract.calls import AttentionCall, BackwardCall, Call
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import replace
 
+# Not every torch.compile can follow `torch.amp.is_autocast_available`.
+_NO_AUTOCAST = ("meta", "lazy")
 # The fields that have the accumulation dtype, or for these two may have q's.
 _ALSO_LIKE_Q = ("result", "dout")
 _SUMMED = {AttentionCall: ("sinks",), BackwardCall: ("lse", "dlse", *_ALSO_LIKE_Q)}
@@ -17,12 +18,12 @@ _SUMMED = {AttentionCall: ("sinks",), BackwardCall: ("lse", "dlse", *_ALSO_LIKE_
 
 def is_autocast(like: Array) -> bool:
     kind = like.device.type
-    return is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return kind not in _NO_AUTOCAST and torch.is_autocast_enabled(kind)
 
 
 def without_autocast(like: Array) -> AbstractContextManager[Any]:
     """Keep the sums of array code from running in half precision."""
-    if not is_autocast_available(like.device.type):
+    if like.device.type in _NO_AUTOCAST:
         return nullcontext()
     return torch.autocast(like.device.type, enabled=False)
 
