@@ -36,6 +36,7 @@ from portakern._libraries.torch.views import (
     unwrapped,
     view_for_kernel,
 )
+from portakern._libraries.torch.writing import check_writable, is_locked
 from portakern._threads import library_count
 
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
@@ -55,7 +56,7 @@ class EagerTorch(Library):
             lent = options and as_numpy_views(options.items(), {**options}, seen)
         except (TypeError, RuntimeError):
             return None  # The plan for tensors takes these, or says what is wrong.
-        if out is not None and _is_locked(out):
+        if out is not None and is_locked(out):
             return None
         following = library_count.set(get_num_threads)
         try:
@@ -155,23 +156,7 @@ class EagerTorch(Library):
         return device_footprint(array.data_ptr(), tuple(array.shape), strides, size)
 
     def check_writable(self, name: str, array: Array) -> None:
-        if array.requires_grad and torch.is_grad_enabled() and _is_of_leaf(array):
-            raise ValueError(
-                f"{name} must not be a leaf tensor that requires a gradient, or a view "
-                "of one; leave out out=, or call under torch.no_grad()"
-            )
-        if is_compiling():
-            return  # It can ask for neither of these.
-        if array._is_zerotensor():
-            raise ValueError(
-                f"{name} must be writable, got an immutable tensor of zeros that "
-                "autograd made; pass a clone of it"
-            )
-        if _is_locked(array):
-            raise ValueError(
-                f"{name} must not be an inference tensor outside inference mode; "
-                "pass a clone of it, or call under torch.inference_mode()"
-            )
+        check_writable(name, array)
 
     def assign(self, out: Array, result: Array) -> None:
         out.copy_(result)
@@ -216,19 +201,6 @@ def _has_memory(tensor: Array) -> bool:
     if is_tracing() or is_transforming() or type(tensor) not in ORDINARY:
         return False
     return not torch._is_functional_tensor(unwrapped(tensor))
-
-
-def _is_of_leaf(tensor: Array) -> bool:
-    views = tensor, tensor._base
-    return any(x is not None and x.is_leaf and x.requires_grad for x in views)
-
-
-def _is_locked(out: Any) -> bool:
-    """Say whether ``out=`` holds an inference tensor, outside inference mode."""
-    if type(out) is tuple:
-        return any(map(_is_locked, out))
-    is_inference = isinstance(out, torch.Tensor) and out.is_inference()
-    return is_inference and not torch.is_inference_mode_enabled()
 
 
 def _is_neuron(device: torch.device) -> bool:
