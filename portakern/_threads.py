@@ -3,6 +3,7 @@
 import operator
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -17,11 +18,17 @@ _count: int | None = None
 _most_followed: int | None = None
 _limit: ContextVar[int | None] = ContextVar("portakern_thread_limit", default=None)
 
-# Set during a call on the arrays of a library that has a thread count of its own.
-# It holds a function, which small calls never need to ask.
-library_count: ContextVar[Callable[[], int] | None] = ContextVar(
-    "portakern_library_count", default=None
-)
+
+class _Library(threading.local):
+    """Set during a call on the arrays of a library with a thread count of its own.
+
+    Setting this costs less than a `ContextVar`, and small calls never ask the function.
+    """
+
+    count: Callable[[], int] | None = None
+
+
+calling_library = _Library()
 
 
 def get_num_threads() -> int:
@@ -46,7 +53,7 @@ def get_num_threads() -> int:
         if _count is None:  # Another thread may have set it while files were read.
             _most_followed, _count = defaults
     count, most, limit = _count, _most_followed, _limit.get()
-    if most is not None and (theirs := library_count.get()) is not None:
+    if most is not None and (theirs := calling_library.count) is not None:
         count = min(theirs(), most)
     return count if limit is None else min(count, limit)
 

@@ -142,10 +142,7 @@ def test_a_librarys_count_under_a_quota(
     version_2(machine, {".": cpus(4)})
     for name, value in variables.items():
         monkeypatch.setenv(f"{name}_NUM_THREADS", value)
-    following = _threads.library_count.set(lambda: theirs)
-    try:
-        assert pk.get_num_threads() == expected
-        with _threads.thread_limit(1):
-            assert pk.get_num_threads() == 1
-    finally:
-        _threads.library_count.reset(following)
+    monkeypatch.setattr(_threads.calling_library, "count", lambda: theirs)
+    assert pk.get_num_threads() == expected
+    with _threads.thread_limit(1):
+        assert pk.get_num_threads() == 1

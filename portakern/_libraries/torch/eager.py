@@ -37,7 +37,7 @@ from portakern._libraries.torch.views import (
     view_for_kernel,
 )
 from portakern._libraries.torch.writing import check_writable, is_locked
-from portakern._threads import library_count
+from portakern._threads import calling_library
 
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
@@ -58,7 +58,7 @@ class EagerTorch(Library):
             return None  # The plan for tensors takes these, or says what is wrong.
         if out is not None and is_locked(out):
             return None
-        following = library_count.set(get_num_threads)
+        calling_library.count = get_num_threads
         try:
             results, adopt = function(*views, **lent), exchange().adopt
         except TypeError:
@@ -67,7 +67,7 @@ class EagerTorch(Library):
                 raise
             return None
         finally:
-            library_count.reset(following)
+            calling_library.count = None
         if out is not None:
             return _give_back(adopt, results, out, lent["out"])
         return tuple(map(adopt, results)) if type(results) is tuple else adopt(results)
@@ -243,11 +243,11 @@ def _give_back(
 
 
 def _run_on_cpu(route: Route, call: Call) -> Results:
-    following = library_count.set(get_num_threads)
+    calling_library.count = get_num_threads
     try:
         return _lend(route, call, "numba", view_for_kernel, exchange().adopt)
     finally:
-        library_count.reset(following)
+        calling_library.count = None
 
 
 def _run_on_cuda(route: Route, call: Call) -> Results:
