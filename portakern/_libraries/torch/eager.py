@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import _C
+from torch import _C, get_num_threads
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.utils.dlpack import from_dlpack
@@ -20,6 +20,11 @@ from portakern._contract.dtypes import Array, dtype_name
 from portakern._contract.fields import destinations, map_fields
 from portakern._dispatch import Route
 from portakern._libraries.base import Library, device_footprint, import_cupy
+from portakern._libraries.torch.autocast import (
+    is_autocast,
+    with_contract_dtypes,
+    without_autocast,
+)
 from portakern._libraries.torch.views import (
     ORDINARY,
     as_numpy_views,
@@ -31,6 +36,8 @@ from portakern._libraries.torch.views import (
     unwrapped,
     view_for_kernel,
 )
+from portakern._libraries.torch.writing import check_writable, is_locked
+from portakern._threads import calling_library
 
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
@@ -46,10 +53,21 @@ class EagerTorch(Library):
         seen: Any = None if out is None else {}
         try:
             views = as_numpy_views(enumerate(arguments), [*arguments], seen)
-            lent = as_numpy_views(options.items(), {**options}, seen)
+            lent = options and as_numpy_views(options.items(), {**options}, seen)
         except (TypeError, RuntimeError):
             return None  # The plan for tensors takes these, or says what is wrong.
-        results, adopt = function(*views, **lent), exchange().adopt
+        if out is not None and is_locked(out):
+            return None
+        calling_library.count = get_num_threads
+        try:
+            results, adopt = function(*views, **lent), exchange().adopt
+        except TypeError:
+            # Nothing is written yet, and the plan for tensors takes mixed dtypes.
+            if not torch.is_autocast_enabled("cpu"):
+                raise
+            return None
+        finally:
+            calling_library.count = None
         if out is not None:
             return _give_back(adopt, results, out, lent["out"])
         return tuple(map(adopt, results)) if type(results) is tuple else adopt(results)
@@ -68,7 +86,31 @@ class EagerTorch(Library):
             return None  # Its shape may be symbolic.
         if array.is_cpu:
             check_storage(name, array)  # PyTorch's own operators would crash.
-        return array.device
+        return array.device, array._is_zerotensor(), is_autocast(array)
+
+    def is_plain(self, array: Array) -> bool:
+        return is_compiling() or not array._is_zerotensor()
+
+    def plain(self, array: Array) -> Array:
+        """Give memory to a *zero tensor*, as autograd makes of a gradient of zeros."""
+        if self.is_plain(array):
+            return array
+        return (
+            array.clone()
+            if array.requires_grad
+            else array.new_zeros(()).expand_as(array)
+        )
+
+    def is_autocast(self, array: Array) -> bool:
+        return is_autocast(array)
+
+    def outside_autocast(self, plan: Callable[..., Any], *values: Any) -> Any:
+        # Under autocast, `stack` refuses the other half dtype. No trace needs it.
+        with nullcontext() if is_tracing() else _C._DisableAutocast():
+            return plan(*values)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.to(getattr(torch, dtype))
 
     def quietly(self) -> AbstractContextManager[Any]:
         return nullcontext()  # PyTorch does not warn, and cannot compile errstate.
@@ -91,7 +133,17 @@ class EagerTorch(Library):
         return to_numpy(array) if _has_memory(array) and array.is_cpu else None
 
     def to_host(self, array: Array) -> NDArray[Any]:
-        return to_numpy(array.cpu())
+        # The storage of a functional tensor holds no values, yet `numpy` reads it.
+        if not is_compiling() and torch._is_functional_tensor(array):
+            torch._functionalize_sync(array)
+            array = torch._from_functional_tensor(array)
+        try:
+            return to_numpy(array.cpu())
+        except RuntimeError as error:
+            raise TypeError(
+                f"a {type(array).__name__} on {array.device} has no values to read "
+                "here; pass an ordinary tensor"
+            ) from error
 
     def footprint(self, array: Array) -> NDArray[Any] | None:
         if not _has_memory(array) or array.is_neg():
@@ -104,11 +156,7 @@ class EagerTorch(Library):
         return device_footprint(array.data_ptr(), tuple(array.shape), strides, size)
 
     def check_writable(self, name: str, array: Array) -> None:
-        if array.requires_grad and array.is_leaf and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} must not be a leaf tensor that requires a gradient; "
-                "leave out out=, or call under torch.no_grad()"
-            )
+        check_writable(name, array)
 
     def assign(self, out: Array, result: Array) -> None:
         out.copy_(result)
@@ -121,6 +169,7 @@ class EagerTorch(Library):
         return "nki" if _is_neuron(array.device) else "portable"
 
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
+        call = with_contract_dtypes(call)
         if backend == "portable":
             with without_autocast(call.q):
                 return route.execute(call, backend)
@@ -128,17 +177,10 @@ class EagerTorch(Library):
             raise DeclinedError("torch.func and forward-mode autograd need array code")
         self.check_reach(call.q, backend)
         if backend == "numba":
-            return _lend(route, call, backend, view_for_kernel, exchange().adopt)
+            return _run_on_cpu(route, call)
         if backend == "cupy":
             return _run_on_cuda(route, call)
         return route.execute(call, backend)
-
-
-def without_autocast(like: Array) -> AbstractContextManager[Any]:
-    """Keep the sums of array code from running in half precision."""
-    if not torch.amp.is_autocast_available(like.device.type):
-        return nullcontext()
-    return torch.autocast(like.device.type, enabled=False)
 
 
 def is_tracing() -> bool:
@@ -198,6 +240,14 @@ def _give_back(
     # Autograd refuses a saved tensor whose version has changed.
     _C._increment_version((out,))
     return out
+
+
+def _run_on_cpu(route: Route, call: Call) -> Results:
+    calling_library.count = get_num_threads
+    try:
+        return _lend(route, call, "numba", view_for_kernel, exchange().adopt)
+    finally:
+        calling_library.count = None
 
 
 def _run_on_cuda(route: Route, call: Call) -> Results:

@@ -1,7 +1,6 @@
 """What is special to PyTorch. The shared suite checks the values."""
 
 import copy
-import warnings
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import portakern as pk
+from tests.libraries.torch.saved.write import Program
 from tests.support import arguments, cases, differentiable, oracle
 from tests.support.accuracy import assert_rows_close, tolerance
 from tests.support.cases import SMALL, Shape, normal, qkv, tables
@@ -137,6 +137,40 @@ def test_gradients_flow_through_out(rng, layout):
     assert gradcheck(function, tensors(arrays, grad=True), fast_mode=True)
 
 
+def rotate_in_place(fused, weight, cos, sin, backend=None):
+    fused = fused * 1
+    q, k, v = fused[0], fused[1], fused[2]
+    pk.qk_norm_rope(q, k, weight, weight, cos, sin, out=(q, k), backend=backend)
+    pk.rope(v[:, 1:], cos, sin, out=v[:, :2], backend=backend)
+    return (fused,)
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("way", ["eager", "export", "strict export", "compile", "func"])
+def test_gradients_flow_through_rope_in_place(rng, way):
+    def apart(fused, weight, cos, sin):
+        q, k, v = fused
+        v = torch.cat([pk.rope(v[:, 1:], cos, sin), v[:, 2:]], 1)
+        return (torch.stack([*pk.qk_norm_rope(q, k, weight, weight, cos, sin), v]),)
+
+    def loss(*inputs):
+        return rotate_in_place(*inputs, backend="portable")[0].sin().sum()
+
+    arrays = normal(rng, (3, 2, 3, 4)), normal(rng, 4), *tables(rng, (3, 2))
+    function, inputs = rotate_in_place, tensors(arrays, grad=True)
+    if "export" in way:
+        examples, strict = tuple(tensors(arrays)), "strict" in way
+        program = torch.export.export(Program(function), examples, strict=strict)
+        function = program.module()
+    elif way == "compile":
+        function = torch.compile(function, fullgraph=True, backend="eager")
+    if way == "func":
+        gradients = torch.func.grad(loss, (0, 1, 2, 3))(*inputs)
+    else:
+        _, gradients = results_and_gradients(function, inputs)
+    torch.testing.assert_close(gradients, results_and_gradients(apart, inputs)[1])
+
+
 def test_overwriting_a_tensor_cuts_its_gradient(rng):
     (leaf,) = tensors([normal(rng, (3, 8))], grad=True)
     out = pk.rope(torch.ones(3, 8), *tables(rng, (3, 4)), out=leaf * 2)
@@ -223,15 +257,6 @@ def test_torchscript_tracing_is_refused():
     x = self_attention(torch.ones(3, 8))
     with pytest.raises(TypeError, match="record the result as a constant"):
         torch.jit.trace(self_attention, x)
-
-
-@pytest.fixture
-def compiler():
-    torch.compiler.reset()
-    with warnings.catch_warnings():
-        # Dynamo inspects the gradients of intermediate tensors, and cached functions.
-        warnings.filterwarnings("ignore", module="torch._dynamo")
-        yield
 
 
 @every_function
