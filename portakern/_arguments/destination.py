@@ -54,6 +54,14 @@ class Destination:
         )
 
 
+def spared(frame: Frame, array: Operand) -> Operand:
+    """Keep an input that a result may overwrite, for a backward pass to read."""
+    if not frame.library.saves_inputs:
+        return array
+    given = [x for x in frame.tape.arguments.values() if x.library is frame.library]
+    return array.then(frame.library.spare, *given)
+
+
 def _if_safe(
     view: Array,
     library: Library,

@@ -1,19 +1,21 @@
 """Check array arguments, and move them into and out of the canonical layout."""
 
+from functools import partial
 from operator import itemgetter
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from portakern._arguments.casts import in_dtype
 from portakern._arguments.limits import check_axes, check_product, checked
-from portakern._arguments.placement import as_index, cast, place
+from portakern._arguments.placement import as_index, place
 from portakern._contract.calls import Call
 from portakern._contract.dtypes import FLOATS, INTEGERS, acc_dtype
 from portakern._dispatch import MODULES
 from portakern._libraries import NUMPY, not_an_array
 from portakern._libraries.batching import prepare_batched
 from portakern._libraries.numpy import as_numpy
-from portakern._plans.tape import Operand, apply, type_name
+from portakern._plans.tape import Operand, Plan, apply, type_name
 
 Layout: TypeAlias = Literal["bhsd", "bshd"]
 _LAYOUTS = {
@@ -46,8 +48,11 @@ class Frame:
         self.lead = self.enter(array)
         check_axes(name, self.lead.shape)
         check_product(name, "elements", *array.shape)
+        argument = self.tape.arguments[name]
         if self.library.has_current_device:
-            self.tape.on_device_of = self.tape.arguments[name]
+            self.tape.around.append(partial(_on_device, argument.index))
+        if argument.autocast:
+            self.tape.around.append(self.library.outside_autocast)
 
     def layout_hint(self, cures: bool = True) -> str:
         """Suggest the other layout, if exchanging heads and tokens `cures` a fault."""
@@ -114,10 +119,7 @@ class Frame:
 
     def summable(self, array: Operand) -> Operand:
         """Place a float argument and give it the accumulation dtype."""
-        array, wide = self.place(array), self.acc_dtype
-        if array.dtype == wide:
-            return array
-        return array.then(cast, array.library, wide, dtype=wide)
+        return in_dtype(self.place(array), self.acc_dtype)
 
     def enter(self, array: Operand) -> Operand:
         # The swap comes last, where XLA can cancel it against the JAX adapter's.
@@ -174,9 +176,14 @@ class Frame:
         run = prepare_batched(self.library, len(self.batch), backend)
         results = apply(run, checked(call, self.library, backend, count))
         return [
-            self.lead.like(apply(itemgetter(i), results), shape=tuple(result.shape))
-            for i, result in enumerate(call.results[:count])
+            self.lead.like(apply(itemgetter(i), results), shape=(*shape,), dtype=dtype)
+            for i, (shape, dtype, _) in enumerate(call.results[:count])
         ]
+
+
+def _on_device(lead: int, plan: Plan, *values: Any) -> Any:
+    with values[lead].device:
+        return plan(*values)
 
 
 def _array(name: str, value: Any) -> Operand:

@@ -33,6 +33,7 @@ _LONG_WORK = 47
 _LONGEST_SHARED = 2**31 - 1  # A plan may be run again with any kv_len up to this.
 # Smaller sizes take about as long as these.
 _FEWEST_ROWS, _FEWEST_KEYS, _FEWEST_CHANNELS = 8, 64, 64
+_TILE_QUERIES = 256  # Kernels walk all the keys between their ranges.
 
 
 def check_size(name: str, what: str, size: Any, limit: int, cure: str = "") -> None:
@@ -117,6 +118,8 @@ def _check_work(
         most, mean = _count_keys(replace(call, **views))
 
     cure = "; narrow them with window or key_range"
+    if bounds and backend == "portable":
+        cure += ", in which this back end counts only ints"
     check_size("a query", "keys in range", most, KEYS_SEEN, cure)
     work = per_key * max(mean, _FEWEST_KEYS)
     sizes = f"for {math.prod(call.q.shape[:-1]):,} queries of {mean:,} keys each"
@@ -132,8 +135,11 @@ def _check_work(
 
 
 def _count_keys(call: KeyedCall) -> tuple[int, int]:
-    """Return the most and the mean of the keys in a query's range."""
-    queries = slice(0, call.q.shape[-2])
-    start, stop = ranges_on_host(band_of(call), queries, *bounds_of(call))
-    counts = np.maximum(stop - start, 0)
+    """Return the most and the mean of the keys that a tile of queries walks."""
+    q_len = call.q.shape[-2]
+    start, stop = ranges_on_host(band_of(call), slice(0, q_len), *bounds_of(call))
+    seeing, tiles = start < stop, np.arange(0, q_len, _TILE_QUERIES)
+    first = np.minimum.reduceat(np.where(seeing, start, call.kv.kv_len), tiles, -1)
+    last = np.maximum.reduceat(np.where(seeing, stop, 0), tiles, -1)
+    counts = np.maximum(last - first, 0)
     return int(counts.max(initial=0)), int(counts.sum(dtype=float) / (counts.size or 1))

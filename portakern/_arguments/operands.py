@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from portakern._arguments.casts import unmixed
 from portakern._arguments.destination import Destination
 from portakern._arguments.frame import Frame, broadcasts
 from portakern._arguments.mask_hints import mask_hint
@@ -30,7 +31,7 @@ def _divides(kv_heads: int, q_heads: int) -> bool:
 
 
 def check_key_values(frame: Frame, k: Any, v: Any) -> KeyValues:
-    k, v = check_keys(frame, k).k, frame.main("v", v)
+    k, v = unmixed(check_keys(frame, k).k, frame.main("v", v))
     if v.shape[:-1] != k.shape[:-1]:
         raise ValueError(
             f"v must match the shape of k, {frame.caller_shape(k.shape)}, in all but "

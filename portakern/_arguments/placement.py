@@ -27,11 +27,6 @@ def place(array: Array, library: Library, like: Array, is_mask: bool) -> Array:
     return library.xp.broadcast_to(placed, array.shape)
 
 
-def cast(array: Array, library: Library, dtype: str) -> Array:
-    with library.quietly():
-        return library.xp.astype(array, getattr(library.xp, dtype), copy=False)
-
-
 def as_index(array: Array, library: Library) -> Array:
     """Convert integers to a dtype that kernels read. A bad index stays bad."""
     if dtype_name(array) in ("uint32", "uint64"):

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 Array: TypeAlias = Any
 """An array of any library. The array API standard has no static type."""
 
@@ -19,19 +21,17 @@ FLOATS = {
 }
 INTEGERS = frozenset(f"{s}int{n}" for s in ("", "u") for n in (8, 16, 32, 64))
 
-# Keyed by type too: some libraries' dtypes hash like NumPy's and warn if compared.
-_names: dict[tuple[type, Any], str] = {}
+# NumPy takes microseconds to name a dtype. PyTorch's stay out of this table, or
+# torch.compile would compile a graph again whenever it grew.
+_names: dict[np.dtype[Any], str] = {}
 
 
 def dtype_name(array: Array) -> str:
     """Name an array's dtype as NumPy would, whichever library it is from."""
     dtype = array.dtype
-    key = type(dtype), dtype
-    try:
-        return dtype if type(dtype) is str else _names[key]
-    except KeyError:
-        name = getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
-        return _names.setdefault(key, name.lower())
+    if isinstance(dtype, np.dtype):
+        return _names.get(dtype) or _names.setdefault(dtype, dtype.name)
+    return str(getattr(dtype, "name", dtype)).rpartition(".")[2].lower()
 
 
 def acc_dtype(array: Array) -> str:

@@ -8,7 +8,7 @@ from portakern._contract.dtypes import Array, dtype_name
 
 AnyCall = TypeVar("AnyCall", bound=Call)
 
-REQUIRED = object()
+REQUIRED = "required"  # PyTorch 2.11 cannot compare a symbolic int with an object().
 
 
 class Field(NamedTuple):

@@ -11,16 +11,20 @@ import atexit
 import importlib
 import logging  # noqa: F401 - for the order of the fork hooks below
 import os
+import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Generic, TypeVar
 
 Result = TypeVar("Result")
 
 _POLL = 0.05  # seconds. Not every signal, nor any on Windows, ends a wait for a lock.
+# They run the user's code under locks that Numba takes too.
+_LOCKERS = ("importlib", "logging", "numba")
 
 _lock = threading.RLock()  # held by the one job that is running
 _local = threading.local()
@@ -59,8 +63,9 @@ def sheltered(work: Callable[[], Result]) -> Result:
         return work()
     job = _Job(work)
     try:
-        if not _start_thread(job.run):
-            job.run()
+        if _may_hold_a_lock() or not _start_thread(job.run):
+            with _ctrl_c_put_off():
+                job.run()
         while not job.unfinished.acquire(timeout=_POLL):
             pass
     finally:
@@ -82,6 +87,28 @@ def stop_if_unwanted() -> None:
     job = getattr(_local, "job", None)
     if _exiting and job and job.abandoned:
         raise SystemExit
+
+
+def _may_hold_a_lock() -> bool:
+    """Say whether the work, on another thread, might wait for this one for good."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
+    return any(name.partition(".")[0] in _LOCKERS for name in modules)
+
+
+@contextmanager
+def _ctrl_c_put_off() -> Iterator[None]:
+    handler, heard = signal.getsignal(signal.SIGINT), []
+    if handler is None or threading.get_ident() != threading.main_thread().ident:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda number, _: heard.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if heard:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _start_thread(function: Callable[[], None]) -> bool:

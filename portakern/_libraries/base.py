@@ -30,6 +30,7 @@ class Library:
     takes_batch_axes = False  # `run` accepts any number of batch axes, not only one.
     takes_host_arguments = False  # `run` accepts NumPy arrays for small arguments.
     has_current_device = False  # Array code must run inside ``with array.device``.
+    saves_inputs = False  # Its autograd keeps arrays that `out=` could overwrite.
 
     def __init__(self, xp: Any) -> None:
         self.xp = xp
@@ -59,6 +60,17 @@ class Library:
 
     def plain(self, array: Array) -> Array:
         """Return an argument in the form that back ends take."""
+        return array
+
+    def is_autocast(self, array: Array) -> bool:
+        """Say whether the library is mixing dtypes now. `check` must tell it too."""
+        return False
+
+    def outside_autocast(self, plan: Callable[..., Any], *values: Any) -> Any:
+        return plan(*values)
+
+    def spare(self, array: Array, *arguments: Array) -> Array:
+        """Copy an input that may be overwritten, if a backward pass may follow."""
         return array
 
     def accept(self, name: str, array: Array) -> Array:

@@ -3,7 +3,7 @@
 import re
 from types import ModuleType
 
-OLDEST = {"jax": "0.6.1", "torch": "2.13"}
+OLDEST = {"jax": "0.6.1", "torch": "2.11"}
 
 
 def require_supported(library: ModuleType) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from portakern._arguments.casts import in_dtype
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
 from portakern._arguments.operands import check_key_values, lower_scoring
@@ -88,6 +89,8 @@ def attention_backward(
         seq_major=frame.seq_major,
     )
     dq, dk, dv = frame.run(call, backend, 3)
+    if k.dtype != v.dtype:  # as under autocast, where both were widened
+        dk, dv = in_dtype(dk, k.dtype), in_dtype(dv, v.dtype)
     return frame.leave(dq), frame.leave(dk), frame.leave(dv)
 
 

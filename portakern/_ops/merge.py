@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
+from portakern._arguments.casts import unmixed
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.operands import check_sinks
 from portakern._contract.dtypes import Array
@@ -53,6 +54,7 @@ def merge_attention(
             "outs and lses must have one entry for each part, and at least one, "
             f"got {len(outs)} and {len(lses)}"
         )
+    outs = unmixed(*outs)
     frame = Frame("outs[0]", outs[0], layout)
     outs = tuple([_check_part(frame, f"outs[{i}]", x) for i, x in enumerate(outs)])
     lses = tuple([frame.per_query(f"lses[{i}]", x) for i, x in enumerate(lses)])

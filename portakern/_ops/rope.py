@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from portakern._arguments.destination import Destination
+from portakern._arguments.destination import Destination, spared
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.rope_rows import lower_rope
 from portakern._arguments.scalars import flag, number, pair
@@ -76,7 +76,8 @@ def rope(
     if out is None:
         return frame.leave(*frame.run(call, backend, 1))
     into = Destination(frame, "out", out, call.q.shape, (frame.dtype,), "x")
-    return into.fill(*frame.run(call._replace(q_out=into.view), backend, 1))
+    call = call._replace(q=spared(frame, call.q), q_out=into.view)
+    return into.fill(*frame.run(call, backend, 1))
 
 
 @planned("offset")
@@ -149,6 +150,7 @@ def qk_norm_rope(
     q_into = Destination(frame, "out[0]", q_out, q.shape, (q.dtype,), "q")
     k_into = Destination(frame, "out[1]", k_out, k.shape, (k.dtype,), "k")
     q_into.keep_apart_from(k_into)
+    call = call._replace(q=spared(frame, q), k=spared(frame, k))
     q, k = frame.run(call._replace(q_out=q_into.view, k_out=k_into.view), backend, 2)
     return q_into.fill(q), k_into.fill(k)
 

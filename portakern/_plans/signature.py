@@ -21,7 +21,6 @@ from portakern._libraries import BY_TYPE, NUMPY, find_library
 from portakern._libraries.base import SCALARS
 from portakern._libraries.numpy import as_numpy
 from portakern._plans.tape import Listed, MovingInt, Plan, Tape
-from portakern._plans.tensors import TensorSteps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -84,11 +83,9 @@ def planned(*moving: str, growing: bool = False) -> Callable[[Function], Functio
                 if not shared:
                     tape, count = Tape(len(values)), len(arguments)
                     given = _stand_ins(tape, names, values, moving)
-                    steps = TensorSteps(tape, values)
-                    given = steps.arguments(names, given)
                     keywords = dict(zip(options, given[count:], strict=False))
-                    returned = steps.results(body(*given[:count], **keywords))
-                    shared.append(steps.around(tape.finish(returned, keep)))
+                    returned = body(*given[:count], **keywords)
+                    shared.append(tape.finish(returned, keep))
                 plans[:] = shared
             return plans[0](*values)
 

@@ -37,6 +37,7 @@ class Operand(Value):
     library: Library
     device: Any
     kind: type  # of what the caller gave
+    autocast: bool = False  # Only an argument's own stand-in says so.
 
     def __repr__(self) -> str:
         return f"{self.kind.__name__} of shape {self.shape}"
@@ -76,7 +77,7 @@ class Tape:
 
     def __init__(self, count: int) -> None:
         self.arguments: dict[str, Operand] = {}  # as the caller gave them
-        self.on_device_of: Operand | None = None
+        self.around: list[Callable[..., Any]] = []  # Each takes a plan and its values.
         self._count = count
         self._constants: list[Any] = []
         self._steps: list[Step] = []
@@ -87,6 +88,7 @@ class Tape:
         given.shape, given.dtype = tuple(array.shape), dtype_name(array)
         given.library, given.device = library, library.device(array)
         given.kind = list if type(array) is Listed else type(array)
+        given.autocast = library.is_autocast(array)
         return given if library.is_plain(array) else given.then(library.plain)
 
     def step(self, function: Any, *inputs: Any, builds: bool = False) -> Value:
@@ -111,9 +113,9 @@ class Tape:
         plan: Plan = (
             _unrolled(*shape, *steps)(tuple.__new__, *constants) if keep else once
         )
-        if self.on_device_of is None:
-            return plan
-        return partial(_on_device, plan, self.on_device_of.index)
+        for wrapper in self.around:
+            plan = partial(wrapper, plan)
+        return plan
 
     def _index(self, value: Any) -> int:
         if isinstance(value, tuple) and _tape_of(value) is not None:
@@ -139,11 +141,6 @@ def _unrolled(count: int, constants: int, last: int, *steps: Step) -> Any:
     scope: dict[str, Any] = {"__name__": __name__}  # Warnings skip our own frames.
     exec("\n".join([*lines, f"  return v{last}", " return plan"]), scope)
     return scope["bind"]
-
-
-def _on_device(plan: Plan, lead: int, *values: Any) -> Any:
-    with values[lead].device:
-        return plan(*values)
 
 
 def apply(function: Callable[..., Any], *inputs: Any) -> Any:

@@ -27,7 +27,11 @@ def _index(space: Scorer, call: IndexerCall, block: Block, kv_heads: slice) -> R
         _score(space, q, space.widen(k[:, :, run, :]), weights)
         for run in space.key_blocks(block.queries)
     ]
-    scores = xp.concat([space.full((*shape, 0), 0.0), *parts], axis=-1)
+    if not parts:  # Not every library can sort nothing.
+        shape = (*shape, call.top_k)
+        unused = space.full(shape, -1, xp.int32), space.full(shape, -inf)
+        return unused if call.return_scores else unused[:1]
+    scores = xp.concat(parts, axis=-1)
     visible = space.full(tuple(scores.shape), True, xp.bool)
     in_play = space.in_range(block, span)
     if in_play is not None:

@@ -149,6 +149,13 @@ def test_a_shared_plan_warns_and_then_refuses_as_the_keys_grow(name):
             call(2**31 - 1)
 
 
+@pytest.mark.usefixtures("no_kernels")
+def test_the_keys_between_the_ranges_of_neighbours_count():
+    starts, k = np.array([0, 2**49]), ones(2**50, 8)
+    with pytest.raises(ValueError, match="keys in range"):
+        pk.attention(ones(2, 8), k, k, key_range=(starts, starts + 4))
+
+
 def test_a_small_plan_holds_no_check():
     forget_plans()
     with mock.patch("portakern._arguments.limits._check_work") as check:

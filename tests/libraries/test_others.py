@@ -70,6 +70,17 @@ def test_ndonnx(rng, check):
     check(target, rng, "float32")
 
 
+@pytest.mark.parametrize(("kv_len", "stop"), [(0, None), (5, 0)])
+def test_ndonnx_with_no_key_to_choose(rng, kv_len, stop):
+    inputs = (
+        ndonnx.asarray(normal(rng, x)) for x in [(1, 2, 8), (1, kv_len, 8), (1, 2)]
+    )
+    options = {"causal": False, "key_range": (0, stop), "return_scores": True}
+    indices, scores = pk.lightning_indexer(*inputs, 3, **options)
+    assert indices.unwrap_numpy().tolist() == [[[-1] * 3] * 2]
+    assert np.isneginf(scores.unwrap_numpy()).all()
+
+
 def test_an_ndonnx_graph_runs_in_onnx_runtime(rng):
     values = dict(zip("qkv", qkv(rng, SHAPE), strict=True))
     inputs = {

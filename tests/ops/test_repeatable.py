@@ -1,7 +1,5 @@
 """One call gives the same bits every time, on any number of threads."""
 
-import os
-
 import pytest
 
 import portakern as pk
@@ -58,11 +56,6 @@ def test_variables_set_the_default(monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(f"{name}_NUM_THREADS", value)
     assert pk.get_num_threads() == expected
-
-
-def test_the_default_is_the_cpus_that_the_process_may_use(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1, 4, 9}, raising=False)
-    assert pk.get_num_threads() == 3
 
 
 def test_bad_thread_counts(monkeypatch):

@@ -71,6 +71,8 @@ def _wait_at_exit() -> None:
     def wait() -> None:
         if os.getpid() != process:  # A forked child has none of XLA's threads.
             return
+        # A mesh that the user has set would refuse arrays on other devices.
+        (jax if hasattr(jax, "set_mesh") else jax.sharding).set_mesh(None)
         # Programs run in order on each device, and those that span several do too.
         places: list[Any] = [*jax.local_devices()]
         if len(places) > 1:

@@ -24,6 +24,8 @@ from portakern._libraries.torch.views import ORDINARY
 
 
 class TorchLibrary(EagerTorch):
+    saves_inputs = True
+
     def run(self, route: Route, call: Call) -> Results:
         # Transforms come first: in forward mode, the operator would give no tangent.
         if is_transforming() or not (is_tracing() or _is_recorded(call)):
@@ -31,7 +33,6 @@ class TorchLibrary(EagerTorch):
         return tuple(torch.ops.portakern.run(*encode(complete(call)), route.requested))
 
     def spare(self, array: Array, *arguments: Array) -> Array:
-        """Copy an input that may be overwritten, if a backward pass may follow."""
         recorded = torch.is_grad_enabled() and any(x.requires_grad for x in arguments)
         # An exported program may be trained, whatever its example inputs were.
         return array.clone() if recorded or is_exporting() else array

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import zip_longest
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch.utils.dlpack import from_dlpack
 
 from portakern._contract.backend import DeclinedError
 from portakern._contract.calls import Call, Results
-from portakern._contract.dtypes import Array, dtype_name
+from portakern._contract.dtypes import Array
 from portakern._contract.fields import destinations, map_fields
 from portakern._dispatch import Route
 from portakern._libraries.base import Library, device_footprint, import_cupy
@@ -108,9 +107,6 @@ class EagerTorch(Library):
         # Under autocast, `stack` refuses the other half dtype. No trace needs it.
         with nullcontext() if is_tracing() else _C._DisableAutocast():
             return plan(*values)
-
-    def cast(self, array: Array, dtype: str) -> Array:
-        return array.to(getattr(torch, dtype))
 
     def quietly(self) -> AbstractContextManager[Any]:
         return nullcontext()  # PyTorch does not warn, and cannot compile errstate.
@@ -266,9 +262,3 @@ def _run_on_cuda(route: Route, call: Call) -> Results:
             shared = cupy.cuda.ExternalStream(stream.cuda_stream)
         with shared:
             return _lend(route, call, "cupy", view, from_dlpack)
-
-
-# torch.compile can read the table of dtype names, but not add to it.
-for _dtype in vars(torch).values():
-    if isinstance(_dtype, torch.dtype):
-        dtype_name(SimpleNamespace(dtype=_dtype))

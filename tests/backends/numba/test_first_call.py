@@ -48,3 +48,31 @@ def test_a_first_call_works_when_no_thread_can_start(python):
         first_calls()
     """
     assert "refused" in python(script)
+
+
+def test_work_may_take_a_lock_that_its_caller_holds(python, tmp_path):
+    """Numba logs, and imports the packages that extend it, which may be the caller."""
+    (tmp_path / "extension.py").write_text(
+        "from portakern._contract.shelter import import_whole\nimport_whole(__name__)\n"
+    )
+    script = f"""
+        import faulthandler, logging, signal, sys, pytest
+        from portakern._contract.shelter import sheltered
+
+        def work():
+            signal.raise_signal(signal.SIGINT)
+            logging.warning("finished")
+
+        class Message:
+            def __str__(self):
+                with pytest.raises(KeyboardInterrupt):
+                    sheltered(work)
+                return "heard"
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        sys.path.append({str(tmp_path)!r})
+        import extension
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        logging.warning(Message())
+    """
+    assert python(script).split() == ["finished", "heard"]

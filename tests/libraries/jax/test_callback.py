@@ -155,9 +155,9 @@ def test_large_arrays_in_a_chain_of_callbacks(rng):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
 @pytest.mark.parametrize("cpus", [1, 2])
 def test_no_callback_waits_for_the_threads_that_it_occupies(python, cpus):
-    python(
+    assert not python(
         f"""
-        import faulthandler, os
+        import faulthandler, os, sys
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cpus}])
         from concurrent.futures import ThreadPoolExecutor
         import jax, numpy as np, portakern as pk
@@ -188,5 +188,7 @@ def test_no_callback_waits_for_the_threads_that_it_occupies(python, cpus):
             assert (np.asarray(each(shards * 1)) == expected).all()
 
         compiled(q @ w @ w), each(shards @ w @ w)  # Python exits while these wait.
+        jax.set_mesh(mesh)
+        sys.stderr = sys.stdout  # A failed exit hook would leave the status at 0.
         """
     )

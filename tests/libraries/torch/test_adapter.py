@@ -304,6 +304,7 @@ def test_training_compiles_once_for_many_lengths(rng):
         q, k = pk.qk_norm_rope(x, x, weight, weight, *rows)
         return (pk.attention(q, k, x, window=(3, 0)),)
 
+    self_attention(rows[0])  # Meeting a new type of array also compiles again, once.
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for length, stance in [(6, "default"), (13, "fail_on_recompile")]:
         inputs = tensors([normal(rng, (2, length, 8)), normal(rng, 8)], grad=True)
