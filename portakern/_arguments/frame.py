@@ -203,4 +203,9 @@ def _floats(name: str, array: Operand) -> Operand:
 
 def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(shape, target, strict=False)
-    return len(shape) == len(target) and all(n in (wanted, 1) for n, wanted in pairs)
+    return len(shape) == len(target) and all(one_of(n, 1, size) for n, size in pairs)
+
+
+def one_of(size: Any, *choices: Any) -> bool:
+    """Stand in for ``in``, to which torch.compile's symbols equal no plain int."""
+    return any(size == choice for choice in choices)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from portakern._arguments.destination import Destination, spared
-from portakern._arguments.frame import Frame, Layout
+from portakern._arguments.frame import Frame, Layout, one_of
 from portakern._arguments.rope_rows import lower_rope
 from portakern._arguments.scalars import flag, number, pair
 from portakern._contract.dtypes import Array
@@ -157,7 +157,7 @@ def qk_norm_rope(
 
 def _check_weight(frame: Frame, name: str, value: Any, x: Operand) -> Operand:
     weight, (heads, _, dim) = frame.floats(name, value), x.shape[-3:]
-    if weight.shape not in ((dim,), (heads * dim,)):
+    if not one_of(weight.shape, (dim,), (heads * dim,)):
         raise ValueError(
             f"{name} must have shape ({dim},) to normalise each head, or "
             f"({heads * dim},) to normalise across heads, got {weight.shape}"

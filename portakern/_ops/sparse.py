@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from portakern._arguments.frame import Frame, Layout
+from portakern._arguments.frame import Frame, Layout, one_of
 from portakern._arguments.limits import SLOTS, check_size
 from portakern._arguments.operands import attend, check_key_values, lower_scoring
 from portakern._arguments.placement import extremes
@@ -66,7 +66,7 @@ def sparse_attention(
 def _check_indices(frame: Frame, kv: KeyValues, value: Any) -> Operand:
     indices, q_len = frame.integers("indices", value), frame.lead.shape[-2]
     shapes = [(*frame.batch, heads, q_len) for heads in (kv.kv_heads, 1)]
-    if indices.shape[:-1] not in shapes:
+    if not one_of(indices.shape[:-1], *shapes):
         raise ValueError(
             f"indices must have shape (*batch, kv_heads or 1, q_len, n) in either "
             f"layout, so begin with {shapes[0]}, got {indices.shape}"

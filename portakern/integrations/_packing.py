@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from portakern._arguments.frame import one_of
 from portakern.integrations._keywords import chooses_keys
 from portakern.integrations._range_mask import RangeMask
 from portakern.integrations._values import holds_anywhere, is_readable, require
@@ -215,7 +216,7 @@ def _from_offsets(
 def _from_labels(labels: Tensor, batch: int, q_len: int, kv_len: int) -> Documents:
     """Start a document wherever the label changes."""
     width = labels.shape[1]
-    if labels.shape[0] not in (1, batch) or not q_len <= width <= kv_len:
+    if not one_of(labels.shape[0], 1, batch) or not q_len <= width <= kv_len:
         raise ValueError(
             f"seq_idx must have shape ({batch}, {q_len}), got {tuple(labels.shape)}"
         )

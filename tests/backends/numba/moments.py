@@ -114,11 +114,11 @@ def interrupt_and_exit():
 
 def fork():
     """Fork while another thread makes the calls, which each child then repeats."""
-    reached, forking, statuses = SimpleQueue(), threading.Semaphore(0), []
+    reached, forking, statuses = SimpleQueue(), threading.Event(), []
 
     def disturb():
         reached.put(True)
-        forking.acquire()
+        forking.wait()  # One fork may still be waiting at the next moment.
         time.sleep(0.05)  # A fork that did not wait would happen by now.
 
     def work():
@@ -128,7 +128,7 @@ def fork():
             reached.put(False)
 
     pending = at_moments(disturb, FORK_MOMENTS)
-    os.register_at_fork(before=forking.release)
+    os.register_at_fork(before=forking.set, after_in_parent=forking.clear)
     threading.Thread(target=work).start()
     while reached.get():
         if not os.fork():

@@ -297,6 +297,21 @@ def test_compile_with_any_batch_axes(rng, batch):
 
 
 @pytest.mark.usefixtures("compiler")
+def test_a_size_may_be_symbolic_in_one_argument_and_fixed_in_another(rng):
+    x, mask, weight = tensors([normal(rng, n) for n in [(2, 3, 5, 8), (5, 5), 8]])
+    rows, at = tensors(tables(rng, (9, 4))), torch.arange(10).view(2, 5) % 5
+
+    def layer(x):
+        q, k = pk.qk_norm_rope(x, x, weight, weight, *rows, positions=at)
+        out = pk.attention(q, k, x, mask=mask, key_range=(0, at + 1))
+        return pk.sparse_attention(out, k, x, at[:, None, :, None])
+
+    torch._dynamo.maybe_mark_dynamic(x, [0, 1, 2, 3])
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), layer(x))
+
+
+@pytest.mark.usefixtures("compiler")
 def test_training_compiles_once_for_many_lengths(rng):
     rows = tensors(tables(rng, (20, 4)))
 
