@@ -100,7 +100,7 @@ def _adapt(value: object) -> Library | None:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         # torch.compile can follow an import statement, but no other way to import.
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             import_whole(f"{__name__}.torch.adapter")
         from portakern._libraries.torch.adapter import LIBRARY
 

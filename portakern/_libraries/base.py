@@ -214,8 +214,9 @@ class RecordingLibrary(Library):
 
 
 def is_compiling() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_compiling())
+    """Say whether ``torch.compile`` is tracing. PyTorch may be absent, or too old."""
+    compiler: Any = getattr(sys.modules.get("torch"), "compiler", None)
+    return hasattr(compiler, "is_compiling") and bool(compiler.is_compiling())
 
 
 def map_results(function: Callable[[Array], Array], results: Results) -> Results:

@@ -34,3 +34,18 @@ def test_the_package_declares_the_same_release(request, name):
     settings = tomllib.loads((request.config.rootpath / "pyproject.toml").read_text())
     extras = settings["project"]["optional-dependencies"]
     assert extras[name] == [f"{name}>={OLDEST[name]}"]
+
+
+def test_a_torch_without_a_compiler_gets_the_message_and_spares_numpy(python):
+    python(
+        """
+        import sys, types, numpy as np, pytest, portakern as pk
+
+        torch = sys.modules["torch"] = types.ModuleType("torch")
+        torch.__version__, torch.Tensor = "1.13.1", type("Tensor", (), {})
+        x = np.ones((2, 4), np.float32)
+        assert (pk.attention(x, x, x, backend="portable") == 1).all()
+        with pytest.raises(ImportError, match="or later, and found 1.13.1"):
+            pk.attention(*[torch.Tensor()] * 3)
+        """
+    )
