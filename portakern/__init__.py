@@ -8,6 +8,7 @@ from portakern._ops.merge import merge_attention
 from portakern._ops.packed import packed_key_range
 from portakern._ops.rope import qk_norm_rope, rope
 from portakern._ops.sparse import sparse_attention
+from portakern._ops.weights import attention_weights
 from portakern._tables.rope import (
     axial_rope_tables,
     rope_tables,
@@ -23,6 +24,7 @@ __all__ = [
     "__version__",
     "attention",
     "attention_backward",
+    "attention_weights",
     "available_backends",
     "axial_rope_tables",
     "get_num_threads",

@@ -105,12 +105,12 @@ class Frame:
             raise TypeError(f"{name} must hold integers, got {array.dtype}; cast it")
         return array
 
-    def place(self, array: Operand, is_mask: bool = False) -> Operand:
-        """Put a small argument on the call's device."""
+    def place(self, array: Operand, addend: str = "") -> Operand:
+        """Put a small argument on the call's device. `addend` names a mask or bias."""
         library = self.library
         if array.library is library or library.takes_host_arguments:
             return array
-        return array.then(place, library, self.given, is_mask, library=library)
+        return array.then(place, library, self.given, addend, library=library)
 
     def place_indices(self, array: Operand) -> Operand:
         if array.dtype not in ("int32", "int64"):
@@ -134,9 +134,7 @@ class Frame:
         return array.expand(self._absent)
 
     def drop_axes(self, array: Operand) -> Operand:
-        first = itemgetter((*(0,) * self._absent, ...))
-        shape = array.shape[self._absent :]
-        return array.then(first, shape=shape) if self._absent else array
+        return array.squeeze(self._absent)
 
     def caller_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Say what a canonical shape is in the caller's layout."""

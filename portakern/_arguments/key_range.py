@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from portakern._arguments.frame import Frame
+from portakern._arguments.frame import Frame, broadcasts
 from portakern._arguments.scalars import flag, integer, is_int, pair
 from portakern._contract.calls import KeyRange, KeyValues
 from portakern._contract.dtypes import Array
 from portakern._contract.key_range import FAR, clamp, count_from
-from portakern._plans.tape import MovingInt, apply
+from portakern._plans.tape import MovingInt, Operand, apply
 
 Window: TypeAlias = Sequence[int | None]
 Bounds: TypeAlias = Sequence[Array | int | None]
@@ -24,11 +24,13 @@ def lower_key_range(
     window: Window | None,
     q_offset: Any,
     key_range: Bounds | None,
+    alibi_slopes: Any = None,
 ) -> KeyRange:
     (behind, ahead), q_len = reach(causal, window), frame.lead.shape[-2]
     ends = (None, None) if key_range is None else key_range
     start, stop = pair("key_range", ends, "(start, stop)")
-    if q_offset is None and (causal or window is not None) and stop is not None:
+    is_placed = causal or window is not None or alibi_slopes is not None
+    if q_offset is None and is_placed and stop is not None:
         apply(_check_equal_lengths, q_len, kv)
     start, starts = _bound(frame, "key_range[0]", start)
     stop, stops = _bound(frame, "key_range[1]", stop)
@@ -37,8 +39,7 @@ def lower_key_range(
         excess = q_offset - clamp(q_offset, -FAR, FAR)  # The window takes it up.
         q_offset -= excess
     elif q_offset is not None and not is_int(q_offset):
-        offsets = frame.per_batch("q_offset", frame.integers("q_offset", q_offset))
-        offsets, q_offset = offsets.expand(0, 1), None
+        offsets, q_offset = _offsets(frame, q_offset), None
 
         def edge(shift: int, given: Any, tighter: Any) -> Any:
             xp, kv_len = offsets.library.xp, apply(getattr, kv, "kv_len")
@@ -76,6 +77,20 @@ def reach(causal: bool, window: Any) -> tuple[int | None, int | None]:
     return behind, 0 if causal else ahead
 
 
+def _offsets(frame: Frame, value: Any) -> Operand:
+    """Check an array of offsets: one for each batch row, or for each query."""
+    offsets, q_len = frame.integers("q_offset", value), frame.lead.shape[-2]
+    by_row, by_query = frame.batch, (*frame.batch, q_len)
+    if broadcasts(offsets.shape, by_query):
+        return frame.per_batch("q_offset", offsets, q_len)
+    if offsets.ndim and not broadcasts(offsets.shape, by_row):
+        raise ValueError(
+            f"q_offset must have shape {by_row}, or {by_query} to place each query, "
+            f"where axes of size 1 broadcast, got {offsets.shape}"
+        )
+    return frame.per_batch("q_offset", offsets).expand(0, 1)
+
+
 def _bound(frame: Frame, name: str, value: Any) -> tuple[Any, Any]:
     """Sort one end of ``key_range`` into a number or an array."""
     if value is None or isinstance(value, MovingInt):
@@ -89,8 +104,8 @@ def _bound(frame: Frame, name: str, value: Any) -> tuple[Any, Any]:
 def _check_equal_lengths(q_len: int, kv: KeyValues) -> None:
     if q_len != kv.kv_len:
         raise ValueError(
-            "q_offset must be given with causal or window, a key_range stop, and "
-            f"q_len ({q_len}) != kv_len ({kv.kv_len}): the default puts the queries "
-            "at the end of k, not at the stop. For a partly filled cache, pass "
+            "q_offset must be given with causal, window or alibi_slopes, a key_range "
+            f"stop, and q_len ({q_len}) != kv_len ({kv.kv_len}): the default puts the "
+            "queries at the end of k, not at the stop. For a partly filled cache, pass "
             "q_offset=lengths - q_len"
         )

@@ -44,15 +44,16 @@ def check_key_values(frame: Frame, k: Any, v: Any) -> KeyValues:
     return KeyValues(k, v)
 
 
-def check_sinks(frame: Frame, sinks: Any) -> Operand | None:
-    if sinks is None:
+def per_head(frame: Frame, name: str, value: Any) -> Operand | None:
+    """Check an optional float for each query head, such as its sink."""
+    if value is None:
         return None
-    sinks, q_heads = frame.floats("sinks", sinks), frame.lead.shape[-3]
-    if sinks.shape != (q_heads,):
+    array, q_heads = frame.floats(name, value), frame.lead.shape[-3]
+    if array.shape != (q_heads,):
         raise ValueError(
-            f"sinks must have shape (q_heads,) = ({q_heads},), got {sinks.shape}"
+            f"{name} must have shape (q_heads,) = ({q_heads},), got {array.shape}"
         )
-    return frame.summable(sinks)
+    return frame.summable(array)
 
 
 def lower_scoring(
@@ -62,40 +63,61 @@ def lower_scoring(
     scale: Any,
     softcap: Any = None,
     mask: Any = None,
+    bias: Any = None,
+    alibi_slopes: Any = None,
 ) -> Scoring:
     return Scoring(
         apply(softmax_scale, scale, frame.lead.shape[-1], frame.acc_dtype),
         apply(score_cap, softcap, frame.acc_dtype),
         None if mask is None else _check_mask(frame, kv, mask),
         keys,
+        bias=None if bias is None else _check_bias(frame, kv, bias),
+        alibi_slopes=per_head(frame, "alibi_slopes", alibi_slopes),
     )
 
 
 def _check_mask(frame: Frame, kv: KeyValues, value: Any) -> Operand:
     mask = frame.small("mask", value)
-    spelt = "numpy.asarray(mask)" if mask.kind is list else "mask"
     if mask.dtype != "bool" and mask.dtype not in FLOATS:
         raise TypeError(
             f"mask must be boolean (True attends) or float (added to the scores), "
-            f"got {mask.dtype}; for ones and zeros, pass {spelt} != 0"
+            f"got {mask.dtype}; for ones and zeros, pass {_spelt('mask', mask)} != 0"
         )
+    return _per_pair(frame, kv, "mask", mask)
+
+
+def _check_bias(frame: Frame, kv: KeyValues, value: Any) -> Operand:
+    if frame.small("bias", value).dtype == "bool":
+        raise TypeError(
+            "bias must hold floats, which are added to the scores, got bool; "
+            "to hide keys, pass it as mask="
+        )
+    return _per_pair(frame, kv, "bias", frame.floats("bias", value))
+
+
+def _spelt(name: str, array: Operand) -> str:
+    return f"numpy.asarray({name})" if array.kind is list else name
+
+
+def _per_pair(frame: Frame, kv: KeyValues, name: str, array: Operand) -> Operand:
+    """Check an array that broadcasts to the scores, and give it their rank."""
     full = (*frame.lead.shape[:-1], kv.kv_len)
-    fits = mask.ndim <= 2 or mask.ndim == frame.rank
-    if not (fits and broadcasts(mask.shape, full[len(full) - mask.ndim :])):
+    fits = array.ndim <= 2 or array.ndim == frame.rank
+    if not (fits and broadcasts(array.shape, full[len(full) - array.ndim :])):
         wanted = full[-frame.rank :]
-        hint = mask_hint(spelt, mask.shape, wanted, kv.kv_heads)
+        hint = mask_hint(_spelt(name, array), array.shape, wanted, kv.kv_heads)
         exchanged = (*frame.batch, full[-2], full[-3], kv.kv_heads)
         hint += frame.layout_hint(
             _divides(kv.kv_len, full[-2])
             and fits
-            and broadcasts(mask.shape, exchanged[len(exchanged) - mask.ndim :])
+            and broadcasts(array.shape, exchanged[len(exchanged) - array.ndim :])
         )
         raise ValueError(
-            f"mask must broadcast to {wanted}, which is (*batch, q_heads, "
+            f"{name} must broadcast to {wanted}, which is (*batch, q_heads, "
             "q_len, kv_len) in either layout, from that rank or from at most 2 axes, "
-            f"got {mask.shape}{hint}"
+            f"got {array.shape}{hint}"
         )
-    return frame.place(mask, is_mask=True).expand(len(full) - mask.ndim)
+    return frame.place(array, name).expand(len(full) - array.ndim)
 
 
 def attend(
@@ -108,7 +130,7 @@ def attend(
 ) -> Any:
     """Finish dense or sparse attention, and return what the public call does."""
     call = call._replace(
-        sinks=check_sinks(frame, sinks),
+        sinks=per_head(frame, "sinks", sinks),
         return_lse=flag("return_lse", return_lse),
         seq_major=frame.seq_major,
     )

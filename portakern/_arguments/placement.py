@@ -10,19 +10,23 @@ from portakern._libraries.numpy import without_repeats
 _FEW = 32  # Below this size, Python finds an array's extremes sooner than NumPy does.
 
 
-def place(array: Array, library: Library, like: Array, is_mask: bool) -> Array:
+def place(array: Array, library: Library, like: Array, addend: str) -> Array:
     """Put a NumPy array beside `like`, in 32 bits if its device lacks the dtype."""
     compact, dtype = without_repeats(array), dtype_name(array)
     if library.dtype(dtype, like) is None:
         if dtype in INTEGERS:  # They saturate, so that a bad index stays bad.
             compact = np.clip(compact, -(2**31), 2**31 - 1).astype(np.int32)
+        elif addend == "bias":  # What is finite stays so.
+            lowest = FLOATS["float32"].lowest
+            within = np.clip(compact.astype(np.float64), lowest, -lowest)
+            compact = np.where(np.isinf(compact), compact, within).astype(np.float32)
         else:
             # In another dtype, a mask's lowest value would not hide.
-            hides = is_mask & (compact == FLOATS[dtype].lowest)
+            hides = (addend == "mask") & (compact == FLOATS[dtype].lowest)
             with np.errstate(over="ignore"):
                 compact = np.where(hides, -np.inf, compact.astype(np.float32))
     placed = library.from_host(compact, like)
-    if is_mask or compact.shape == array.shape:
+    if addend == "mask" or compact.shape == array.shape:
         return placed
     return library.xp.broadcast_to(placed, array.shape)
 

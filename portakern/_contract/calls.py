@@ -19,6 +19,7 @@ Queries: TypeAlias = Annotated[Array, "batch q_heads queries dim"]
 Keys: TypeAlias = Annotated[Array, "batch kv_heads keys dim"]
 PerQuery: TypeAlias = Annotated[Array, "batch q_heads queries"]
 QueryIndex: TypeAlias = Annotated[Array, "batch? queries?"]
+PerPair: TypeAlias = Annotated[Array, "batch? q_heads? queries? keys?"]
 
 
 class Result(NamedTuple):
@@ -84,13 +85,23 @@ class Origin(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """How ``q . k`` becomes a logit: scale, cap, add a float mask, hide keys."""
+    """How ``q . k`` becomes a weight.
+
+    In order: scale, cap, add a float mask, add `bias`, subtract ``slope * abs(p - j)``,
+    hide keys, take the softmax, and drop weights by the rule in `dropout`.
+    """
 
     scale: float
     softcap: float | None = None
-    mask: Annotated[Array, "batch? q_heads? queries? keys?"] = None  # bool or any float
+    mask: PerPair = None  # bool or any float, whose lowest value hides too
     keys: KeyRange = KeyRange()
     origin: Origin = Origin()
+    bias: PerPair = None  # any float; only -inf hides, so narrowing it saturates
+    alibi_slopes: Annotated[Array, "q_heads"] = None  # in the accumulation dtype
+    dropout: float | None = None  # It comes with `batch_rows`, and a seed or seeds.
+    seed: int | None = None
+    seeds: Annotated[Array, "batch?"] = None  # int32 or int64, read as unsigned
+    batch_rows: Annotated[Array, "batch"] = None  # their numbers in the user's call
 
 
 class RopeCall(NamedTuple):
@@ -146,6 +157,8 @@ class RopeCall(NamedTuple):
 class AttentionCall(NamedTuple):
     """Gives ``(out, lse)``; ``lse`` may be None unless ``return_lse`` is set.
 
+    `return_rest` goes with that, and adds what rounding took from ``lse``: see `lse`.
+
     With `indices`, a query sees only the keys in its slots. A negative index is an
     unused slot. One of ``kv_len`` or more gives NaN in the rows that read it.
     """
@@ -160,6 +173,7 @@ class AttentionCall(NamedTuple):
     seq_major: bool = False
     out: Annotated[Queries, WRITTEN] = None
     lse_out: Annotated[PerQuery, WRITTEN] = None
+    return_rest: bool = False
 
     @property
     def name(self) -> str:
@@ -174,7 +188,7 @@ class AttentionCall(NamedTuple):
         rows, wide = self.q.shape[:-1], acc_dtype(self.q)
         dtype = wide if self.unrounded else dtype_name(self.q)
         out = Result((*rows, self.kv.value_dim), dtype, self.seq_major)
-        return [out, Result(rows, wide)]
+        return [out, *[Result(rows, wide)] * (2 if self.return_rest else 1)]
 
     @property
     def backward_rule(self) -> BackwardRule | None:
@@ -186,7 +200,11 @@ class AttentionCall(NamedTuple):
 
 
 class BackwardCall(NamedTuple):
-    """Gives ``(dq, dk, dv)``, typed like q, k and v."""
+    """Gives ``(dq, dk, dv)``, typed like q, k and v.
+
+    With `return_dbias` or `return_dmask`, never both, a fourth result is the logits'
+    gradient, summed to that array's shape. It has the accumulation dtype.
+    """
 
     q: Queries
     kv: KeyValues
@@ -200,10 +218,19 @@ class BackwardCall(NamedTuple):
     dq_out: Annotated[Queries, WRITTEN] = None
     dk_out: Annotated[Keys, WRITTEN] = None
     dv_out: Annotated[Keys, WRITTEN] = None
+    dbias_out: Annotated[PerPair, WRITTEN] = None
+    return_dbias: bool = False
+    return_dmask: bool = False
+    lse_rest: PerQuery = None  # If it is given, `lse` is not refined.
 
     @property
     def name(self) -> str:
         return "attention_backward"
+
+    @property
+    def addend(self) -> str | None:
+        """Name the field whose gradient the fourth result is, if there is one."""
+        return "bias" if self.return_dbias else "mask" if self.return_dmask else None
 
     @property
     def is_empty(self) -> bool:
@@ -212,10 +239,39 @@ class BackwardCall(NamedTuple):
     @property
     def results(self) -> list[Result]:
         wide = acc_dtype(self.q)
-        return [
+        results = [
             Result(x.shape, wide if self.unrounded else dtype_name(x), self.seq_major)
             for x in (self.q, self.kv.k, self.kv.v)
         ]
+        if self.addend is not None:
+            results.append(Result(getattr(self.scoring, self.addend).shape, wide))
+        return results
+
+    @property
+    def backward_rule(self) -> None:
+        return None
+
+
+class WeightsCall(NamedTuple):
+    """Gives ``(weights,)``, typed like q."""
+
+    q: Queries
+    kv: KeyValues  # It has no v.
+    scoring: Scoring
+    sinks: Annotated[Array, "q_heads"] = None  # in the accumulation dtype
+    weights_out: Annotated[Array, "batch q_heads queries keys", WRITTEN] = None
+
+    @property
+    def name(self) -> str:
+        return "attention_weights"
+
+    @property
+    def is_empty(self) -> bool:
+        return _any_empty(self.q, self.kv.k)
+
+    @property
+    def results(self) -> list[Result]:
+        return [Result((*self.q.shape[:-1], self.kv.kv_len), dtype_name(self.q))]
 
     @property
     def backward_rule(self) -> None:
@@ -254,7 +310,7 @@ class IndexerCall(NamedTuple):
         return None
 
 
-KeyedCall: TypeAlias = AttentionCall | BackwardCall | IndexerCall
+KeyedCall: TypeAlias = AttentionCall | BackwardCall | WeightsCall | IndexerCall
 Call: TypeAlias = RopeCall | KeyedCall
 
 

@@ -17,6 +17,7 @@ class Band(NamedTuple):
     * up to ``min(i + band_stop, stop, stops[b, i] - first_key, p + reach_stop)``,
 
     where ``p = i + q_offsets[b, i]``, and a term drops out if its array is None.
+    It stands at key ``i + diagonal + q_offsets[b, i]``, from which ALiBi measures.
     """
 
     band_start: int  # within [-q_len, kv_len]
@@ -26,11 +27,12 @@ class Band(NamedTuple):
     first_key: int
     reach_start: int  # about -2 * FAR if it is open
     reach_stop: int  # about 2 * FAR if it is open
+    diagonal: int  # within about FAR of zero
 
     @property
     def width(self) -> int:
         """Bound the number of keys that one query sees."""
-        band_start, band_stop, start, stop, _, reach_start, reach_stop = self
+        band_start, band_stop, start, stop, _, reach_start, reach_stop, _ = self
         widths = band_stop - band_start, stop - start, reach_stop - reach_start
         return max(0, min(widths))
 
@@ -50,13 +52,14 @@ def band_of(call: KeyedCall) -> Band:
     keys, (_, first_query, first_key) = call.scoring.keys, call.scoring.origin
     start = 0 if keys.start is None else clamp(keys.start - first_key, 0, kv_len)
     stop = kv_len if keys.stop is None else clamp(keys.stop - first_key, 0, kv_len)
-    low = first_query - first_key - (2 * FAR if keys.behind is None else keys.behind)
-    high = first_query - first_key + (2 * FAR if keys.ahead is None else keys.ahead) + 1
+    shift = first_query - first_key
+    low = shift - (2 * FAR if keys.behind is None else keys.behind)
+    high = shift + (2 * FAR if keys.ahead is None else keys.ahead) + 1
     if keys.q_offsets is not None:
-        return Band(-q_len, kv_len, start, stop, first_key, low, high)
+        return Band(-q_len, kv_len, start, stop, first_key, low, high, shift)
     offset = kv_len - q_len if keys.q_offset is None else keys.q_offset
     edges = clamp(offset + low, -q_len, kv_len), clamp(offset + high, -q_len, kv_len)
-    return Band(*edges, start, stop, first_key, low, high)
+    return Band(*edges, start, stop, first_key, low, high, offset + shift)
 
 
 def bounds_of(call: KeyedCall) -> tuple[Array | None, Array | None]:

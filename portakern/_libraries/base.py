@@ -31,6 +31,7 @@ class Library:
     takes_host_arguments = False  # `run` accepts NumPy arrays for small arguments.
     has_current_device = False  # Array code must run inside ``with array.device``.
     saves_inputs = False  # Its autograd keeps arrays that `out=` could overwrite.
+    draws_seeds = False  # It has `draw_seed`.
 
     def __init__(self, xp: Any) -> None:
         self.xp = xp
@@ -72,6 +73,10 @@ class Library:
     def spare(self, array: Array, *arguments: Array) -> Array:
         """Copy an input that may be overwritten, if a backward pass may follow."""
         return array
+
+    def draw_seed(self, like: Array) -> Array:
+        """Take a seed for dropout from the library's own generator."""
+        raise NotImplementedError
 
     def accept(self, name: str, array: Array) -> Array:
         self.check(name, array)

@@ -6,14 +6,16 @@ from functools import partial
 from itertools import pairwise
 
 from portakern._contract.backend import Run
-from portakern._contract.calls import Call, Results
+from portakern._contract.calls import BackwardCall, Call, Results
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import (
     FIELDS,
     Field,
     arrays_of,
     destinations,
+    flatten,
     map_fields,
+    replace,
 )
 from portakern._libraries.base import Library
 from portakern._libraries.numpy import LIBRARY as NUMPY
@@ -69,32 +71,63 @@ def _run_mapped(library: Library, runs: Sequence[Run], depth: int, call: Call) -
             return array
         return library.xp.broadcast_to(array, (*mapped, *array.shape[depth:]))
 
-    run_folded(library, runs, map_fields(as_batch, call))
+    call = map_fields(as_batch, call)
+    if isinstance(call, BackwardCall) and call.addend:  # Each example has its own sum.
+        addend = library.xp.broadcast_to(_addend(call), call.dbias_out.shape)
+        call = replace(call, **{call.addend: addend})
+    run_folded(library, runs, call)
 
 
 def run_folded(library: Library, runs: Sequence[Run], call: Call) -> Results:
     """Fold the batch axes, and loop where that would copy. `runs` has one for each."""
     batch, fields = tuple(call.q.shape[:-3]), FIELDS[type(call)]
     arrays = [x for name, x in arrays_of(call).items() if _has_batch(fields[name])]
-    if all(_folds_freely(library, array, batch) for array in arrays):
+    folds = all(_folds_freely(library, array, batch) for array in arrays)
+    addend = _addend(call)
+    # Folded by broadcasting, it would get a gradient for every batch row.
+    if addend is not None and 0 not in batch and not _is_shared(addend, batch):
+        folds = folds and tuple(addend.shape[: len(batch)]) == batch
+    if folds:
         part = _map_batches(partial(_fold, library, batch), call)
-        axis, parts = 0, [runs[len(batch) - 1](part)]
-    else:
-        axis = batch.index(min(size for size in batch if size > 1))
-        parts = []
-        for index in range(batch[axis]):
-            part = _map_batches(partial(_row, axis, index), call)
-            parts.append(run_folded(library, runs, part))
+        parts = [runs[len(batch) - 1](part)]
+        return _join(library, call, part, parts, 0)
+
+    axis, parts = batch.index(min(size for size in batch if size > 1)), []
+    sums = addend is not None and addend.shape[axis] == 1
+    looped, total = replace(call, dbias_out=None) if sums else call, None
+    for index in range(batch[axis]):
+        part = _map_batches(partial(_row, axis, index), looped)
+        results = run_folded(library, runs, part)
+        if sums:
+            total = results[3] if total is None else total + results[3]
+        parts.append(results[:3] if sums else results)
+    joined = _join(library, call, part, parts, axis)
+    return (*joined, library.xp.expand_dims(total, axis=axis)) if sums else joined
+
+
+def _join(
+    library: Library, call: Call, last: Call, parts: list[Results], axis: int
+) -> Results:
+    """Give the results of one folded part, or of a loop's parts, the batch axes."""
 
     def join(position: int, pieces: Results) -> Array:
-        outs, views = (destinations(x)[position : position + 1] for x in (call, part))
+        outs, views = (destinations(x)[position : position + 1] for x in (call, last))
         if pieces[0] is None or (views and pieces[-1] is views[0]):
             return None if pieces[0] is None else outs[0]
         if len(pieces) > 1:
             return library.xp.stack(pieces, axis=axis)
-        return library.xp.reshape(pieces[0], (*batch, *pieces[0].shape[1:]))
+        shape = call.results[position].shape
+        if 0 in pieces[0].shape and 0 not in shape:  # a sum over no batch rows
+            return library.xp.zeros_like(_addend(call), dtype=pieces[0].dtype)
+        return library.xp.reshape(pieces[0], shape)
 
     return tuple([join(*each) for each in enumerate(zip(*parts, strict=True))])
+
+
+def _addend(call: Call) -> Array | None:
+    """Find the mask or bias whose gradient a call gives."""
+    name = call.addend if isinstance(call, BackwardCall) else None
+    return None if name is None else flatten(call)[name]
 
 
 def _has_batch(field: Field) -> bool:

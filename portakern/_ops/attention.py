@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from portakern._arguments.dropout import with_dropout
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
 from portakern._arguments.operands import attend, check_key_values, lower_scoring
@@ -10,7 +11,7 @@ from portakern._contract.dtypes import Array
 from portakern._plans.signature import planned
 
 
-@planned(*MOVING, growing=True)
+@planned(*MOVING, "seed", growing=True)
 def attention(
     q: Array,
     k: Array,
@@ -21,9 +22,13 @@ def attention(
     q_offset: Array | int | None = None,
     key_range: Bounds | None = None,
     mask: Array | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: Array | int | None = None,
     return_lse: bool = False,
     layout: Layout = "bhsd",
     out: Array | None = None,
@@ -35,6 +40,9 @@ def attention(
     every one of `causal`, `window`, `key_range` and `mask` allows it. A query
     that sees no key gets zeros. A key that no query of its group sees may hold
     anything, NaN included.
+
+    The steps are: scale, cap, add a float `mask`, `bias` and ALiBi, hide keys, take
+    the softmax, and drop weights.
 
     Parameters
     ----------
@@ -50,10 +58,10 @@ def attention(
         See only ``j <= p``.
     window : (left, right), optional
         See only ``p - left <= j <= p + right``. None leaves a side open.
-    q_offset : int, or integers of shape batch, optional
+    q_offset : int, or integers of shape batch or ``(*batch, q_len)``, optional
         By default ``kv_len - q_len``: the queries are the newest tokens. It must
-        be given when `causal` or `window` meets a `key_range` stop and the two
-        lengths differ.
+        be given when `causal`, `window` or `alibi_slopes` meets a `key_range` stop
+        and the two lengths differ.
     key_range : (start, stop), optional
         See only ``start <= j < stop``. Each is None, an int, or integers of shape
         ``(*batch, q_len)``, where axes of size 1 broadcast.
@@ -61,12 +69,23 @@ def attention(
         Broadcasts to ``(*batch, q_heads, q_len, kv_len)`` in either layout, from
         that rank or from at most 2 axes. A boolean True attends. Floats are added
         to the scores, and hide a key at ``-inf`` or at their dtype's lowest value.
+    bias : array, optional
+        Floats that broadcast as `mask` does, independently of it, and are added to
+        the scores. Only ``-inf`` hides a key.
+    alibi_slopes : array, shape (q_heads,), optional
+        Constants. ``slope * abs(p - j)`` is taken from each score.
     scale : float, optional
         By default ``1 / sqrt(dim)``.
     softcap : float, optional
-        Scores become ``softcap * tanh(s / softcap)``, before `mask` is added.
+        Scores become ``softcap * tanh(s / softcap)``, before anything is added.
     sinks : array, shape (q_heads,), optional
         One more logit in each head's softmax, which carries no value.
+    dropout : float
+        The share of weights to zero, in ``[0, 1)`` and good to ``2**-16``. The
+        others are divided by ``1 - dropout``. It leaves ``lse`` alone.
+    seed : int in ``[0, 2**63)``, or an integer array of one element, optional
+        With the batch row, the head, ``i`` and ``j``, it alone decides which weights
+        are dropped. For tensors, the default comes from PyTorch's generator.
     return_lse : bool
         Also return the natural log of each softmax's denominator.
     layout : {"bhsd", "bshd"}
@@ -95,7 +114,8 @@ def attention(
     """
     frame = Frame("q", q, layout)
     kv = check_key_values(frame, k, v)
-    keys = lower_key_range(frame, kv, causal, window, q_offset, key_range)
-    scoring = lower_scoring(frame, kv, keys, scale, softcap, mask)
+    keys = lower_key_range(frame, kv, causal, window, q_offset, key_range, alibi_slopes)
+    scoring = lower_scoring(frame, kv, keys, scale, softcap, mask, bias, alibi_slopes)
+    scoring = with_dropout(frame, scoring, dropout, seed, may_draw=True)
     call = AttentionCall(frame.lead, kv, scoring)
     return attend(frame, call, sinks, return_lse, out, backend)

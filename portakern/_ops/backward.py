@@ -3,16 +3,19 @@
 from typing import Any
 
 from portakern._arguments.casts import in_dtype
+from portakern._arguments.dropout import with_dropout
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
 from portakern._arguments.operands import check_key_values, lower_scoring
+from portakern._arguments.scalars import flag
 from portakern._contract.calls import BackwardCall
 from portakern._contract.dtypes import Array
+from portakern._libraries import Library
 from portakern._plans.signature import planned
 from portakern._plans.tape import Operand
 
 
-@planned(*MOVING)
+@planned(*MOVING, "seed")
 def attention_backward(
     dout: Array,
     q: Array,
@@ -27,12 +30,17 @@ def attention_backward(
     q_offset: Array | int | None = None,
     key_range: Bounds | None = None,
     mask: Array | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    dropout: float = 0.0,
+    seed: Array | int | None = None,
+    return_dbias: bool = False,
     layout: Layout = "bhsd",
     backend: str | None = None,
-) -> tuple[Array, Array, Array]:
-    """Compute the gradients of `attention` with respect to `q`, `k` and `v`.
+) -> tuple[Array, ...]:
+    """Compute the gradients of `attention` with respect to `q`, `k`, `v` and `bias`.
 
     The probabilities are recomputed from `lse`, a tile at a time. Sinks need no
     argument, because `lse` carries them. Their own gradient is
@@ -50,8 +58,12 @@ def attention_backward(
         `out` gives more accurate gradients.
     dlse : array, shaped like `lse`, optional
         The gradient of the loss with respect to `lse`.
-    causal, window, q_offset, key_range, mask, scale, softcap, layout
+    causal, window, q_offset, key_range, mask, bias, alibi_slopes
         The options of the forward call.
+    scale, softcap, dropout, seed, layout
+        Likewise. Dropout always needs its `seed` here.
+    return_dbias : bool
+        Also return the gradient of `bias`.
     backend : str, optional
         As in `attention`.
 
@@ -60,6 +72,9 @@ def attention_backward(
     dq, dk, dv : arrays
         Shaped and typed like `q`, `k` and `v`. ``dk`` and ``dv`` are summed over
         each group of query heads.
+    dbias : array
+        Only with `return_dbias`. Shaped and typed like `bias`, so it is summed over
+        the axes that `bias` broadcasts along. It is zero at hidden keys.
 
     Examples
     --------
@@ -75,8 +90,14 @@ def attention_backward(
     """
     frame = Frame("q", q, layout)
     kv = check_key_values(frame, k, v)
-    keys = lower_key_range(frame, kv, causal, window, q_offset, key_range)
-    scoring = lower_scoring(frame, kv, keys, scale, softcap, mask)
+    keys = lower_key_range(frame, kv, causal, window, q_offset, key_range, alibi_slopes)
+    scoring = lower_scoring(frame, kv, keys, scale, softcap, mask, bias, alibi_slopes)
+    scoring = with_dropout(frame, scoring, dropout, seed)
+    return_dbias = flag("return_dbias", return_dbias)
+    if return_dbias and bias is None:
+        raise ValueError(
+            "return_dbias needs a bias; to learn a float mask, pass it as bias="
+        )
     shape = (*frame.lead.shape[:-1], kv.value_dim)
     call = BackwardCall(
         frame.lead,
@@ -87,11 +108,26 @@ def attention_backward(
         lse=frame.per_query("lse", lse),
         dlse=None if dlse is None else frame.per_query("dlse", dlse),
         seq_major=frame.seq_major,
+        return_dbias=return_dbias,
     )
-    dq, dk, dv = frame.run(call, backend, 3)
+    dq, dk, dv, *dbias = frame.run(call, backend, len(call.results))
     if k.dtype != v.dtype:  # as under autocast, where both were widened
         dk, dv = in_dtype(dk, k.dtype), in_dtype(dv, v.dtype)
-    return frame.leave(dq), frame.leave(dk), frame.leave(dv)
+    gradients = frame.leave(dq), frame.leave(dk), frame.leave(dv)
+    return (*gradients, _like_bias(frame, dbias[0], bias)) if dbias else gradients
+
+
+def _like_bias(frame: Frame, dbias: Operand, value: Any) -> Operand:
+    bias = frame.floats("bias", value)
+    dbias = dbias.squeeze(dbias.ndim - bias.ndim)
+    return dbias.then(_cast_like, frame.library, bias.dtype, dtype=bias.dtype)
+
+
+def _cast_like(dbias: Array, library: Library, name: str) -> Array:
+    """A NumPy bias may have a dtype that the call's library lacks."""
+    dtype = library.dtype(name, dbias)
+    with library.quietly():
+        return dbias if dtype is None else library.xp.astype(dbias, dtype, copy=False)
 
 
 def _like_result(

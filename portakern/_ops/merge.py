@@ -6,7 +6,7 @@ from typing import Any
 
 from portakern._arguments.casts import unmixed
 from portakern._arguments.frame import Frame, Layout
-from portakern._arguments.operands import check_sinks
+from portakern._arguments.operands import per_head
 from portakern._contract.dtypes import Array
 from portakern._plans.signature import planned
 from portakern._plans.tape import Operand, apply, type_name
@@ -58,7 +58,7 @@ def merge_attention(
     frame = Frame("outs[0]", outs[0], layout)
     outs = tuple([_check_part(frame, f"outs[{i}]", x) for i, x in enumerate(outs)])
     lses = tuple([frame.per_query(f"lses[{i}]", x) for i, x in enumerate(lses)])
-    results = apply(frame.library.merge, outs, lses, check_sinks(frame, sinks))
+    results = apply(frame.library.merge, outs, lses, per_head(frame, "sinks", sinks))
     out, lse = (outs[0].like(apply(itemgetter(i), results)) for i in range(2))
     return frame.leave(out), frame.drop_axes(lse)
 

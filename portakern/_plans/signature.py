@@ -124,7 +124,7 @@ def _loosen(
     kv_len, at = None, len(signature) - 2 * len(names)
     seq_major = isinstance(layout, str) and layout == "bshd"
     for name in names:
-        if name in moving and signature[at] is int and _moves(signature[at + 1]):
+        if name in moving and signature[at] is int and _moves(name, signature[at + 1]):
             signature[at + 1] = ...
         elif growing and name in _KEY_AXES and isinstance(signature[at], tuple):
             shape = list(signature[at])
@@ -138,8 +138,9 @@ def _loosen(
         at += 2
 
 
-def _moves(value: object) -> bool:
-    return type(value) is int and -FAR < value < FAR
+def _moves(name: str, value: object) -> bool:
+    """A position beyond `FAR` is lowered in another way. A seed is only checked."""
+    return type(value) is int and (name == "seed" or -FAR < value < FAR)
 
 
 def _is_sequence(name: str, value: object) -> bool:
@@ -167,7 +168,7 @@ def _stand_ins(
         name, value = names[index], values[index]
         if _is_sequence(name, value):
             value = tuple([found[f"{name}[{i}]"] for i in range(len(value))])
-        elif name in moving and _moves(value):
+        elif name in moving and _moves(name, value):
             value = MovingInt(tape, index)
         elif type(value) not in SCALARS and (library := _library_of(value)) is not None:
             value = tape.array(name, index, value, library)

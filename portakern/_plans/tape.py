@@ -66,6 +66,11 @@ class Operand(Value):
         shape = (*(1,) * before, *self.shape, *(1,) * after)
         return self.then(itemgetter(index), shape=shape)
 
+    def squeeze(self, count: int) -> "Operand":
+        """Drop leading axes of size 1."""
+        first = itemgetter((*(0,) * count, ...))
+        return self.then(first, shape=self.shape[count:]) if count else self
+
     def swap(self, first: int, second: int) -> "Operand":
         shape = list(self.shape)
         shape[first], shape[second] = shape[second], shape[first]

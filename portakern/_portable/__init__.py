@@ -5,14 +5,15 @@ place, so it also suits immutable arrays and automatic differentiation.
 """
 
 from portakern._contract.dtypes import FLOATS
-from portakern._portable import attention, backward, indexer, rope, sparse
+from portakern._portable import attention, backward, indexer, rope, sparse, weights
 from portakern._portable.blocks import operation
 
 _KEYS = (
     "q k scale q_offset behind ahead start stop q_offsets starts stops "
     "first_head first_query first_key"
 )
-_SCORES = f"{_KEYS} v softcap mask unrounded seq_major"
+_SCORES = f"{_KEYS} softcap mask bias alibi_slopes dropout seed seeds batch_rows"
+_VALUES = f"{_SCORES} v unrounded seq_major"
 
 DTYPES = (*FLOATS, "bool", "int32", "int64")
 OPERATIONS = {
@@ -21,8 +22,12 @@ OPERATIONS = {
         "q k cos sin offset offsets positions interleaved inverse q_weight k_weight "
         "eps seq_major",
     ),
-    "attention": operation(attention.run, f"{_SCORES} sinks return_lse"),
-    "attention_backward": operation(backward.run, f"{_SCORES} result dout lse dlse"),
+    "attention": operation(attention.run, f"{_VALUES} sinks return_lse return_rest"),
+    "attention_backward": operation(
+        backward.run,
+        f"{_VALUES} result dout lse lse_rest dlse return_dbias return_dmask",
+    ),
+    "attention_weights": operation(weights.run, f"{_SCORES} sinks"),
     "lightning_indexer": operation(
         indexer.run, f"{_KEYS} weights top_k return_scores seq_major"
     ),

@@ -21,8 +21,7 @@ def _attend(
     for keys in space.key_blocks(block.queries):
         k, v = (take(x, block.rows, kv_heads, keys) for x in call.kv)
         tile = Tile(space, block, keys, q, k)
-        softmax.add(
-            tile.logits, partial(space.grouped_product, per_key_head=tile.keys(v))
-        )
+        softmax.add(tile.logits, partial(tile.weigh, v))
     out, lse = softmax.finish(head_column(call.sinks, block.heads))
-    return space.narrow(out, call.q, call.unrounded), lse
+    results = space.narrow(out, call.q, call.unrounded), lse
+    return (*results, softmax.rest()) if call.return_rest else results

@@ -7,8 +7,9 @@ import numpy as np
 
 from portakern._contract.calls import KeyedCall
 from portakern._contract.dtypes import FLOATS, Array, dtype_name
-from portakern._contract.key_range import Band, band_of, bounds_of
+from portakern._contract.key_range import FAR, Band, band_of, bounds_of, shift_and_clip
 from portakern._portable.blocks import KEY_BLOCK, Block, Workspace, take
+from portakern._portable.dropout import kept
 
 
 class Scorer(Workspace):
@@ -42,6 +43,30 @@ class Scorer(Workspace):
             visible = _both(visible, key < stops[:, None, :, None])
         return visible
 
+    def alibi(self, block: Block, run: slice) -> Array:
+        """Give ``-slope * abs(p - j)``. Only the corner's distance can be large."""
+        xp, queries = self.xp, block.queries
+        corner = self.band.diagonal + queries.start - run.start
+        query, key = (self.arange(slice(0, x.stop - x.start)) for x in (queries, run))
+        distances = self.widen(query[:, None] - key)
+        offsets = take(self.scoring.keys.q_offsets, block.rows, queries)
+        if offsets is None:
+            distances = distances + float(corner)
+        else:
+            corners = self.widen(shift_and_clip(xp, offsets, corner, -FAR, FAR))
+            distances = distances + corners[:, None, :, None]
+        slopes = take(self.scoring.alibi_slopes, block.heads)
+        return -slopes[:, None, None] * xp.abs(distances)
+
+    def saturate(self, bias: Array) -> Array:
+        """Give a bias the accumulation dtype, and keep what is finite so."""
+        xp = self.xp
+        if dtype_name(bias) == "float64" and self.dtype == xp.float32:
+            lowest = FLOATS["float32"].lowest
+            bias = xp.where((bias < lowest) & (bias > -inf), lowest, bias)
+            bias = xp.where((bias > -lowest) & (bias < inf), -lowest, bias)
+        return self.widen(bias)
+
 
 class Tile:
     """The scores between a block of queries and a run of keys."""
@@ -51,13 +76,18 @@ class Tile:
     ) -> None:
         xp, scoring, self.space = space.xp, space.scoring, space
         self.visible = space.in_range(block, run)
-        bias = None
+        addends = []
         if scoring.mask is not None:
             mask = take(scoring.mask, *block, run)
             if dtype_name(mask) != "bool":
-                bias = space.widen(mask)
-                mask = (mask != FLOATS[dtype_name(mask)].lowest) & (bias != -inf)
+                addends.append(space.widen(mask))
+                mask = (mask != FLOATS[dtype_name(mask)].lowest) & (addends[0] != -inf)
             self.visible = _both(self.visible, mask)
+        if scoring.bias is not None:
+            addends.append(space.saturate(take(scoring.bias, *block, run)))
+            self.visible = _both(self.visible, addends[-1] != -inf)
+        if scoring.alibi_slopes is not None:
+            addends.append(space.alibi(block, run))
         if self.visible is not None:
             self.visible = xp.broadcast_to(self.visible, (*q.shape[:-1], k.shape[2]))
             self._seeing = xp.any(self.visible, axis=-1, keepdims=True)
@@ -69,7 +99,31 @@ class Tile:
         if scoring.softcap is not None:
             self.capped = xp.tanh(scores / scoring.softcap)
             scores = self.capped * scoring.softcap
-        self.logits = self.hide(scores if bias is None else scores + bias, -inf)
+        for addend in addends:
+            scores = scores + addend
+        self.logits = self.hide(scores, -inf)
+        self._place, self._factors = (block, run), None
+
+    def drop(self, pairs: Array) -> Array:
+        """Apply dropout to the weights, or to their gradients."""
+        space, dropout = self.space, self.space.scoring.dropout
+        if dropout is None:
+            return pairs
+        if self._factors is None:
+            keeps = space.widen(kept(space, space.scoring, *self._place))
+            self._factors = keeps * (1 / (1 - dropout))
+        return pairs * self._factors
+
+    def weights(self, lse: Array, rest: Array) -> Array:
+        """Give the softmax, before dropout."""
+        xp = self.space.xp
+        logs = self.logits - xp.where(lse == -inf, 0.0, lse)[..., None]
+        logs = logs - rest[..., None]
+        # Rounding of a huge lse must not lift a weight above 1.
+        return self.hide(xp.exp(xp.where(logs > 0, 0.0, logs)), 0.0)
+
+    def weigh(self, v: Array, weights: Array) -> Array:
+        return self.space.grouped_product(self.drop(weights), self.keys(v))
 
     def hide(self, pairs: Array, value: float) -> Array:
         if self.visible is None:

@@ -14,13 +14,14 @@ class RunningSoftmax:
         self.xp, self.weighted = xp, zeros
         self.row_max, self.row_sum = zero_column - inf, zero_column
 
-    def add(self, logits: Array, weigh: Callable[[Array], Array]) -> None:
+    def add(self, logits: Array, weigh: Callable[[Array], Array] | None) -> None:
         """Take in more logits. `weigh` sums their values, given their weights."""
         xp = self.xp
         origin = self._raise_max(xp.max(logits, axis=-1, keepdims=True))
         weights = xp.exp(logits - origin)
         self.row_sum = self.row_sum + xp.sum(weights, axis=-1, keepdims=True)
-        self.weighted = self.weighted + weigh(weights)
+        if weigh is not None:
+            self.weighted = self.weighted + weigh(weights)
 
     def finish(self, sinks: Array | None) -> tuple[Array, Array]:
         """Return ``(out, lse)``. `sinks` broadcasts against the sums."""
@@ -30,8 +31,15 @@ class RunningSoftmax:
         if sinks is not None:
             origin = self._raise_max(sinks)
             self.row_sum = self.row_sum + xp.exp(sinks - origin)
-        row_sum = xp.where(self.row_sum == 0, 1.0, self.row_sum)
-        return self.weighted / row_sum, (self.row_max + xp.log(row_sum))[..., 0]
+        self.row_sum = xp.where(self.row_sum == 0, 1.0, self.row_sum)
+        lse = self.row_max + xp.log(self.row_sum)
+        return self.weighted / self.row_sum, lse[..., 0]
+
+    def rest(self) -> Array:
+        """Return what rounding took from the ``lse`` that `finish` gave."""
+        row_max = self.xp.where(self.row_max == -inf, 0.0, self.row_max)
+        log_sum = self.xp.log(self.row_sum)
+        return ((row_max - (row_max + log_sum)) + log_sum)[..., 0]
 
     def _raise_max(self, candidate: Array) -> Array:
         """Rescale the sums to a new maximum. Return what to subtract from logits."""

@@ -22,8 +22,9 @@ def calls():
     with spy_on("portable") as calls:
         for function in FUNCTIONS:
             for given in arguments.every_call(function):
+                named = {"backend": "portable"} if "backend" in given else {}
                 with suppress(TypeError, ValueError):
-                    function(**given | {"backend": "portable"})
+                    function(**given | named)
     return calls
 
 
@@ -58,6 +59,8 @@ def test_back_ends_declare_only_fields_that_exist(calls, backend):
 @pytest.mark.parametrize("backend", ["portable", "numba", "cupy"])
 def test_these_back_ends_support_all_that_a_public_call_can_set(calls, backend):
     for call in calls:
+        if call.name == "attention_weights" and backend != "portable":
+            continue  # It is always array code.
         fields = _dispatch.load(backend).OPERATIONS[call.name].fields.split()
         assert options_set(call).keys() - {"out", "q_out", "k_out"} <= set(fields)
         assert call.name in ("rope", "sparse_attention") or ORIGIN.issubset(fields)

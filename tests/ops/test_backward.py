@@ -26,7 +26,8 @@ def test_gradient_through_lse(target, rng, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["plain", "causal", "two-sided-window", "query-ranges", "everything"]
+    "name",
+    ["plain", "causal", "two-sided-window", "query-ranges", "all-added", "training"],
 )
 def test_option_over_several_tiles(target, rng, name):
     """One batch row and one key head, which a back end must split some other way."""

@@ -21,7 +21,7 @@ class Choices:
     """The draws of one example. Hypothesis makes choices, and NumPy the values."""
 
     def __init__(self, draw, target):
-        self.draw = draw
+        self.draw, self.lacks = draw, target.lacks
         self.rng = np.random.default_rng(draw(st.integers(0, 2**16)))
         self.dtype = self.one_of(*target.dtypes)
         self.layout = self.one_of("bhsd", "bshd")
@@ -55,7 +55,9 @@ class Choices:
         queries, kv_len = (*shape.batch, shape.q_len), shape.kv_len
         options = self.some_of(
             causal=lambda: True,
-            q_offset=lambda: self.int_or_array(-9, kv_len + 3, *shape.batch),
+            q_offset=lambda: self.int_or_array(
+                -9, kv_len + 3, *self.one_of(shape.batch, queries)
+            ),
             start=lambda: self.int_or_array(-3, kv_len // 2, *queries),
             stop=lambda: self.int_or_array(kv_len // 3, kv_len + 3, *queries),
         )
@@ -64,9 +66,11 @@ class Choices:
         options["key_range"] = options.pop("start", None), options.pop("stop", None)
         return options
 
+    def pairs(self, shape):
+        return self.broadcasting(*shape.lse, shape.kv_len)[self.one_of(0, -2, -1) :]
+
     def mask(self, shape):
-        size = self.broadcasting(*shape.lse, shape.kv_len)[self.one_of(0, -2, -1) :]
-        kind = self.one_of("bool", "float32", self.dtype)
+        size, kind = self.pairs(shape), self.one_of("bool", "float32", self.dtype)
         if kind == "bool":
             return self.rng.random(size) < 0.7
         return cases.float_mask(self.rng, size, kind)
@@ -79,11 +83,19 @@ class Choices:
 
     def scoring(self, shape):
         side = st.none() | st.integers(0, 40)
-        return (self.ranges(shape) | self.softmax(shape)) | self.some_of(
+        options = (self.ranges(shape) | self.softmax(shape)) | self.some_of(
             window=lambda: (self.draw(side), self.draw(side)),
             mask=lambda: self.mask(shape),
             softcap=lambda: self.one_of(0.7, 30.0),
+            bias=lambda: cases.bias(
+                self.rng, self.pairs(shape), self.one_of("float32", self.dtype)
+            ),
+            alibi_slopes=lambda: cases.alibi_slopes(shape.q_heads) / 4,
         )
+        if "dropout" not in self.lacks and self.one_of(0, 1):
+            options["dropout"] = self.one_of(0.1, 0.5)
+            options["seed"] = self.int_or_array(0, 2**15 - 1, 1)
+        return options
 
     def rotation(self, shape):
         """Return tables and options."""
@@ -130,6 +142,11 @@ def attention(choices, shape):
     return checks.check_attention, inputs, choices.scoring(shape)
 
 
+def attention_weights(choices, shape):
+    inputs = cases.qkv(choices.rng, shape, choices.dtype, layout=choices.layout)
+    return checks.check_weights, inputs[:2], choices.scoring(shape)
+
+
 def attention_backward(choices, shape):
     rng = choices.rng
     inputs = cases.backward_inputs(rng, shape, choices.dtype, layout=choices.layout)
@@ -157,6 +174,7 @@ def sparse_attention(choices, shape):
         qk_norm_rope,
         attention,
         attention_backward,
+        attention_weights,
         lightning_indexer,
         sparse_attention,
     ],

@@ -9,9 +9,10 @@ from portakern.integrations import transformers
 
 ROWS = "positions=None, offset=0, rotary_dim=None, interleaved=False"
 MASKS = (
-    "causal=False, window=None, q_offset=None, key_range=None, mask=None, scale=None, "
-    "softcap=None"
+    "causal=False, window=None, q_offset=None, key_range=None, mask=None, bias=None, "
+    "alibi_slopes=None, scale=None, softcap=None"
 )
+DROPOUT = "dropout=0.0, seed=None"
 TABLES = "dtype=None, like=None"
 PLACE = "layout='bhsd', out=None, backend=None"
 SIGNATURES = {
@@ -22,10 +23,14 @@ SIGNATURES = {
     "rope_tables": f"(positions, dim, *, base=10000.0, {TABLES})",
     "axial_rope_tables": f"(coords, dims, *, base=10000.0, {TABLES})",
     "rope_tables_from_config": f"(config, positions, *, layer_type=None, {TABLES})",
-    "attention": f"(q, k, v, *, {MASKS}, sinks=None, return_lse=False, {PLACE})",
-    "attention_backward": (
-        f"(dout, q, k, v, out, lse, *, dlse=None, {MASKS}, layout='bhsd', backend=None)"
+    "attention": (
+        f"(q, k, v, *, {MASKS}, sinks=None, {DROPOUT}, return_lse=False, {PLACE})"
     ),
+    "attention_backward": (
+        f"(dout, q, k, v, out, lse, *, dlse=None, {MASKS}, {DROPOUT}, "
+        "return_dbias=False, layout='bhsd', backend=None)"
+    ),
+    "attention_weights": f"(q, k, *, {MASKS}, sinks=None, {DROPOUT}, layout='bhsd')",
     "merge_attention": "(outs, lses, *, sinks=None, layout='bhsd')",
     "packed_key_range": (
         "(cu_seqlens_q, cu_seqlens_k=None, *, causal=False, window=None)"

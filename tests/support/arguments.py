@@ -32,7 +32,7 @@ _REQUIRED = {
     "top_k": 3,
 }
 # Some options show their effect only beside another.
-_GIVEN = {"causal": True}
+_GIVEN = {"causal": True, "bias": _floats(4, 4), "dropout": 0.25, "seed": 3}
 
 OTHER_VALUES = {
     **{name: [-x] for name, x in _REQUIRED.items() if type(x) is np.ndarray},
@@ -42,6 +42,11 @@ OTHER_VALUES = {
     "causal": [False, 0],
     "window": [(1, 0), (0, 1), [2, None], (1, None)],
     "q_offset": [1, -1, -(2**70), np.array([1, -1]), np.array(1), [2, -2]],
+    "bias": [_floats(4), _floats(2, 1, 1, 4), [1, 2, 3, 4]],
+    "alibi_slopes": [_floats(4), [1, 2, 3, 4]],
+    "dropout": [0, 0.5, np.array(0.75)],
+    "seed": [0, 2**63 - 1, np.int8(4), np.array(5), [6]],
+    "return_dbias": [True],
     "key_range": [
         (1, None),
         (None, 1),

@@ -87,6 +87,17 @@ def float_mask(rng, shape, dtype="float32"):
     return mask
 
 
+def bias(rng, shape, dtype="float32"):
+    """It hides a tenth of the keys."""
+    values = np.asarray(normal(rng, shape, dtype))
+    values[rng.random(shape) < 0.1] = -np.inf
+    return values
+
+
+def alibi_slopes(heads):
+    return (2.0 ** np.linspace(-2, -8, heads)).astype(np.float32)
+
+
 def range_options(rng, shape):
     """Name each way to restrict keys that the indexer shares with attention."""
     batch, q_len, kv_len = shape.batch, shape.q_len, shape.kv_len
@@ -100,6 +111,7 @@ def range_options(rng, shape):
         "top-left": {"causal": True, "q_offset": 0},
         "negative-offset": {"causal": True, "q_offset": -5},
         "ragged-cache": {"causal": True, "q_offset": lengths - q_len},
+        "query-offsets": {"causal": True, "q_offset": starts - np.arange(q_len)},
         "fixed-range": {"key_range": (3, kv_len - 7)},
         "left-padding": {"causal": True, "key_range": (lengths[..., None] // 2, None)},
         "right-padding": {"key_range": (None, lengths[..., None])},
@@ -115,7 +127,8 @@ def attention_options(rng, shape):
     ranges = range_options(rng, shape)
     sinks = normal(rng, shape.q_heads) * 2
     padding = rng.random((*shape.batch, 1, 1, shape.kv_len)) < 0.7
-    return ranges | {
+    slopes = {"alibi_slopes": alibi_slopes(shape.q_heads)}
+    options = ranges | {
         "sliding-window": {"causal": True, "window": (9, None)},
         "two-sided-window": {"window": (20, 3)},
         "window-ahead": {"window": (None, 4), "q_offset": 2},
@@ -147,7 +160,17 @@ def attention_options(rng, shape):
             "softcap": 3.0,
             "sinks": sinks,
         },
+        "bias": {"bias": bias(rng, full)},
+        "pair-bias": {"bias": bias(rng, full[-2:]), "mask": padding},
+        "key-bias": {"bias": bias(rng, shape.kv_len, "float64"), "softcap": 2.0},
+        "alibi": slopes,
+        "ragged-alibi": slopes | ranges["ragged-cache"],
+        "packed-alibi": slopes | {"q_offset": ranges["query-offsets"]["q_offset"]},
+        "dropout": {"dropout": 0.3, "seed": 2**63 - 12345},
+        "windowed-dropout": {"dropout": 0.1, "seed": np.array([7]), "window": (20, 3)},
     }
+    added = options["everything"] | options["bias"] | slopes
+    return options | {"all-added": added, "training": added | options["dropout"]}
 
 
 RANGE_OPTIONS = list(range_options(np.random.default_rng(0), SMALL))

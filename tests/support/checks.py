@@ -1,5 +1,7 @@
 """Run an operation on a target, compare it with the oracle, and return its results."""
 
+from functools import partial
+
 import numpy as np
 
 import portakern as pk
@@ -37,6 +39,15 @@ def check_attention(target, q, k, v, **options):
     return results
 
 
+def check_weights(target, q, k, **options):
+    weights = target.run(pk.attention_weights, q, k, **options)
+    expected = oracle.attention_weights(q, k, **options)
+    assert weights.dtype.name == q.dtype.name
+    assert_rows_close(weights, expected, tolerance(target, q.dtype))
+    assert not weights[expected == 0].any(), "a hidden or dropped key has no weight"
+    return weights
+
+
 def check_sparse(target, q, *others, **options):
     results = target.run(pk.sparse_attention, q, *others, return_lse=True, **options)
     assert_attended(target, q, results, oracle.sparse_attention(q, *others, **options))
@@ -51,30 +62,39 @@ def assert_attended(target, q, results, expected):
     assert not out[~expected[0].any(-1)].any(), "a query that sees no key gets zeros"
 
 
-def gradients(target, dout, q, k, v, *, dlse=None, sinks=None, **options):
+def gradients(
+    target, dout, q, k, v, *, dlse=None, sinks=None, return_dbias=False, **options
+):
     """Run the forward pass and then the backward one."""
     saved = target.run(pk.attention, q, k, v, sinks=sinks, return_lse=True, **options)
-    inputs = dout, q, k, v, *saved
+    inputs, options = (dout, q, k, v, *saved), options | {"return_dbias": return_dbias}
     return target.run(pk.attention_backward, *inputs, dlse=dlse, **options)
 
 
 def check_backward(target, dout, q, k, v, **options):
+    """A bias's gradient is checked too."""
+    options.setdefault("return_dbias", "bias" in options)
     results = gradients(target, dout, q, k, v, **options)
     assert_gradients(target, results, dout, q, k, v, **options)
     return results
 
 
-def assert_gradients(target, results, dout, q, k, v, *, dlse=None, **options):
-    expected = oracle.attention_backward(dout, q, k, v, dlse=dlse, **options)
+def assert_gradients(
+    target, results, dout, q, k, v, *, dlse=None, return_dbias=False, **options
+):
+    backward = partial(
+        oracle.attention_backward, dout, q, k, v, return_dbias=return_dbias, **options
+    )
     # dq and dk are differences of two terms, which cancel when one key has all the
     # weight. This dlse removes the second term; a quarter of the first is the floor.
     products = oracle.wide(dout) * oracle.attention(q, k, v, **options)[0]
     delta = oracle.heads_first(products, options.get("layout")).sum(-1)
-    terms = oracle.attention_backward(dout, q, k, v, dlse=delta, **options)
-    for x, actual, wanted, term in zip(
-        (q, k, v), results, expected, terms, strict=True
+    inputs = (q, k, v, options["bias"]) if return_dbias else (q, k, v)
+    for x, *gradient in zip(
+        inputs, results, backward(dlse=dlse), backward(dlse=delta), strict=True
     ):
-        assert actual.dtype.name == x.dtype.name
+        assert (gradient[0].dtype.name, gradient[0].shape) == (x.dtype.name, x.shape)
+        actual, wanted, term = np.atleast_1d(*gradient)
         limit = GRADIENT_FACTOR * tolerance(target, q.dtype, x.dtype)
         assert_rows_close(actual, wanted, limit, floor=typical_norm(term) / 4)
         unused = ~(wanted.any(-1) | term.any(-1))

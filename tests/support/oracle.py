@@ -81,20 +81,28 @@ def qk_norm_rope(q, k, q_weight, k_weight, cos, sin, *, eps=1e-6, **options):
     return tuple(rope(normalise(x, w), cos, sin, **options) for x, w in pairs)
 
 
-def visible(q, k, *, causal=False, window=None, q_offset=None, key_range=None):
-    """Say which keys each query sees. Python's integers cannot overflow."""
-    q_len, kv_len = q.shape[-2], k.shape[-2]
-    key = np.arange(kv_len)
+def exact(integers):
+    """Python's integers cannot overflow."""
+    return np.asarray(integers).astype(object)
 
-    def exact(integers):
-        return np.asarray(integers).astype(object)
+
+def positions(q, k, q_offset):
+    q_len = q.shape[-2]
+    offset = exact(k.shape[-2] - q_len if q_offset is None else q_offset)
+    by_query = offset.ndim == q.ndim - 2
+    return (offset if by_query else offset[..., None]) + exact(np.arange(q_len))
+
+
+def visible(q, k, *, causal=False, window=None, q_offset=None, key_range=None):
+    """Say which keys each query sees."""
+    kv_len = k.shape[-2]
+    key = np.arange(kv_len)
 
     def edge(bound):
         bound = np.clip(np.atleast_1d(exact(bound)), -1, kv_len).astype(np.int64)
         return bound[..., None, :, None]
 
-    offset = exact(kv_len - q_len if q_offset is None else q_offset)
-    position = offset[..., None] + exact(np.arange(q_len))
+    position = positions(q, k, q_offset)
     left, right = window or (None, None)
     start, stop = key_range or (None, None)
     seen = np.ones((*q.shape[:-1], kv_len), bool)
@@ -111,7 +119,9 @@ def visible(q, k, *, causal=False, window=None, q_offset=None, key_range=None):
     return seen
 
 
-def logits(q, k, *, mask=None, scale=None, softcap=None, **ranges):
+def logits(
+    q, k, *, mask=None, bias=None, alibi_slopes=None, scale=None, softcap=None, **ranges
+):
     """Return the logits, and their derivative with respect to ``q . k``."""
     slope = 1 / np.sqrt(max(q.shape[-1], 1)) if scale is None else scale
     scores = slope * (q @ per_query_head(k, q).mT)
@@ -122,38 +132,94 @@ def logits(q, k, *, mask=None, scale=None, softcap=None, **ranges):
     if mask is not None:
         mask = np.asarray(mask)
         if mask.dtype != bool:
-            bias = wide(mask)
-            mask = bias > float(ml_dtypes.finfo(mask.dtype).min)
-            scores = scores + np.where(mask, bias, 0)
+            added = wide(mask)
+            mask = added > float(ml_dtypes.finfo(mask.dtype).min)
+            scores = scores + np.where(mask, added, 0)
         seen &= mask
+    if bias is not None:
+        seen &= wide(bias) != -np.inf
+        scores = scores + np.where(wide(bias) == -np.inf, 0, wide(bias))
+    if alibi_slopes is not None:
+        position = positions(q, k, ranges.get("q_offset"))[..., None, :, None]
+        distances = abs(wide(position) - np.arange(k.shape[-2]))
+        scores = scores - wide(alibi_slopes)[:, None, None] * distances
     return np.where(seen, scores, -np.inf), slope
 
 
 def softmax(scores, sinks):
-    lse = np.logaddexp.reduce(scores, -1, initial=-np.inf)
-    if sinks is not None:
-        lse = np.logaddexp(lse, wide(sinks)[:, None])
-    return np.exp(scores - np.where(lse == -np.inf, 0, lse)[..., None]), lse
+    """Return the weights and lse. The weights are right even where lse is coarse."""
+    sinks = -np.inf if sinks is None else wide(sinks)[:, None, None]
+    top = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sinks)
+    top = np.where(top == -np.inf, 0, top)
+    odds = np.exp(scores - top)
+    total = odds.sum(-1, keepdims=True) + np.exp(sinks - top)
+    with np.errstate(divide="ignore"):
+        return odds / np.where(total == 0, 1, total), (top + np.log(total))[..., 0]
 
 
-def attention(q, k, v, *, sinks=None, layout="bhsd", **options):
+def philox(counter, key):
+    """Philox4x32-10, on four and two words in uint64 arrays."""
+    (a, b, c, d), (low, high), word = counter, key, 2**32 - 1
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b = (second >> 32) ^ b ^ low, second & word
+        c, d = (first >> 32) ^ d ^ high, first & word
+        low, high = (low + 0x9E3779B9) & word, (high + 0xBB67AE85) & word
+    return a, b, c, d
+
+
+def dropout_factors(shape, dropout, seed):
+    """Give what dropout multiplies weights of ``(*batch, heads, queries, keys)`` by."""
+    if not dropout:
+        return 1.0
+    sizes, seed = (int(np.prod(shape[:-3])), *shape[-3:]), int(np.ravel(seed)[0])
+    row, head, query, key = np.indices(sizes, np.uint64)
+    words = philox((key // 8, query, head, row), (seed % 2**32, seed >> 32))
+    draws = np.choose((key % 8 // 2).astype(int), words) >> (key % 2 * 16) & 0xFFFF
+    kept = draws >= min(round(float(dropout) * 65536), 65535)
+    return kept.reshape(shape) / (1 - float(dropout))
+
+
+def _weigh(q, k, *, sinks=None, dropout=0.0, seed=None, **options):
+    weights, lse = softmax(logits(q, k, **options)[0], sinks)
+    return weights * dropout_factors(weights.shape, dropout, seed), lse
+
+
+def attention_weights(q, k, *, layout="bhsd", **options):
+    weights, _ = _weigh(heads_first(q, layout), heads_first(k, layout), **options)
+    return weights[0] if q.ndim == 2 else weights
+
+
+def attention(q, k, v, *, layout="bhsd", **options):
     """Return ``(out, lse)``."""
     given = q
     q, k, v = (heads_first(x, layout) for x in (q, k, v))
-    weights, lse = softmax(logits(q, k, **options)[0], sinks)
+    weights, lse = _weigh(q, k, **options)
     out = as_given(weights @ per_query_head(v, q), given, layout)
     return out, lse[0] if given.ndim == 2 else lse
 
 
 def attention_backward(
-    dout, q, k, v, *, dlse=None, sinks=None, layout="bhsd", **options
+    dout,
+    q,
+    k,
+    v,
+    *,
+    dlse=None,
+    sinks=None,
+    dropout=0.0,
+    seed=None,
+    return_dbias=False,
+    layout="bhsd",
+    **options,
 ):
-    """Return ``(dq, dk, dv)``."""
+    """Return ``(dq, dk, dv)``, and ``dbias`` if it is asked for."""
     given = q
     dout, q, k, v = (heads_first(x, layout) for x in (dout, q, k, v))
     scores, slope = logits(q, k, **options)
     weights, _ = softmax(scores, sinks)
-    dweights = dout @ per_query_head(v, q).mT
+    factors = dropout_factors(weights.shape, dropout, seed)
+    dweights = dout @ per_query_head(v, q).mT * factors
     dscores = weights * (dweights - np.sum(weights * dweights, -1, keepdims=True))
     if dlse is not None:
         dscores = dscores + weights * wide(dlse)[..., None]
@@ -161,9 +227,19 @@ def attention_backward(
     gradients = (
         dproducts @ per_query_head(k, q),
         per_key_head(dproducts.mT @ q, k),
-        per_key_head(weights.mT @ dout, k),
+        per_key_head((weights * factors).mT @ dout, k),
     )
-    return tuple(as_given(x, given, layout) for x in gradients)
+    gradients = tuple(as_given(x, given, layout) for x in gradients)
+    if not return_dbias:
+        return gradients
+    return *gradients, summed_to(dscores, np.shape(options["bias"]))
+
+
+def summed_to(array, shape):
+    """Undo broadcasting."""
+    sizes = (1,) * (array.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+    return array.sum(axes).reshape(shape)
 
 
 def indexer_scores(q, k, weights, *, layout="bhsd", **ranges):

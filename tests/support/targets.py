@@ -14,6 +14,7 @@ OPERATIONS = (
     "rope",
     "attention",
     "attention_backward",
+    "attention_weights",
     "lightning_indexer",
     "sparse_attention",
 )
@@ -33,6 +34,7 @@ class Target:
     dtypes: tuple[str, ...] = DTYPES
     operations: tuple[str, ...] = OPERATIONS
     float32_tolerance: float = 1e-5
+    lacks: tuple[str, ...] = ()  # options that it declines
     slow: bool = False  # Fewer examples, and none of the largest cases.
 
     @property
@@ -43,9 +45,13 @@ class Target:
         """Make a public call with NumPy arrays in and out."""
         mains = arguments[:1] if function.__name__ == "rope" else arguments[:2]
         self.require(function, *(x.dtype.name for x in mains))
+        if lacked := [name for name in self.lacks if options.get(name)]:
+            pytest.skip(f"{self.name} has no {lacked[0]}")
         arguments = self.put_all(arguments)
         options = {name: self.put_all(value) for name, value in options.items()}
-        results = function(*arguments, **options, backend=self.backend)
+        if function.__name__ != "attention_weights":  # It is always array code.
+            options["backend"] = self.backend
+        results = function(*arguments, **options)
         if isinstance(results, tuple):
             return tuple(self.fetch(x, like=arguments[0]) for x in results)
         return self.fetch(results, like=arguments[0])

@@ -20,17 +20,20 @@ def assert_equal(actual, expected):
 def bias_key_by_key(shape, causal=False, window=None, key_range=None, **options):
     """Spell out the documented conditions, with no array arithmetic."""
     batch, q_len, kv_len = shape.batch, shape.q_len, shape.kv_len
-    offsets = np.broadcast_to(options.get("q_offset", kv_len - q_len), batch)
+    offsets = np.atleast_1d(options.get("q_offset", kv_len - q_len))
+    offsets = np.broadcast_to(offsets.reshape(len(offsets), -1), (*batch, q_len))
+    slopes = options.get("alibi_slopes", np.zeros(shape.q_heads)).astype(float)
     left, right = (np.inf if x is None else x for x in window or (None, None))
     start, stop = key_range or (None, None)
     starts = np.broadcast_to(-np.inf if start is None else start, (*batch, q_len))
     stops = np.broadcast_to(np.inf if stop is None else stop, (*batch, q_len))
-    bias = np.full((*batch, 1, q_len, kv_len), -np.inf)
-    for b, _, i, j in np.ndindex(bias.shape):
-        p = offsets[b] + i
+    bias = np.full((*shape.lse, kv_len), -np.inf)
+    for b, i, j in np.ndindex(*batch, q_len, kv_len):
+        p = offsets[b, i] + i
         in_window = p - left <= j <= (p if causal else p + right)
         if in_window and starts[b, i] <= j < stops[b, i]:
-            bias[b, 0, i, j] = 0
+            bias[b, :, i, j] = -slopes * abs(p - j)
+    bias += options.get("bias", 0)
     mask = options.get("mask", np.True_)
     if mask.dtype == bool:
         return torch.tensor(np.where(mask, bias, -np.inf))
@@ -39,7 +42,7 @@ def bias_key_by_key(shape, causal=False, window=None, key_range=None, **options)
     )
 
 
-def in_torch(q, k, v, bias, scale=None, softcap=None, sinks=None, **_):
+def in_torch(q, k, v, bias, /, scale=None, softcap=None, sinks=None, **options):
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
@@ -49,7 +52,10 @@ def in_torch(q, k, v, bias, scale=None, softcap=None, sinks=None, **_):
     scores = torch.cat(
         [scores + bias, sinks[:, None, None].expand(q[..., :1].shape)], -1
     )
-    return scores.softmax(-1)[..., :-1] @ v, scores.logsumexp(-1)
+    weights = scores.softmax(-1)[..., :-1]
+    dropout = options.get("dropout"), options.get("seed")
+    weights = weights * torch.tensor(oracle.dropout_factors(weights.shape, *dropout))
+    return weights @ v, scores.logsumexp(-1)
 
 
 @every_option
@@ -58,7 +64,8 @@ def test_attention_and_its_gradients_against_autograd(rng, name):
     dout, *inputs = cases.backward_inputs(rng, SMALL, "float64")
     dlse = normal(rng, SMALL.lse, "float64")
     leaves = [torch.tensor(x, requires_grad=True) for x in inputs]
-    results = in_torch(*leaves, bias_key_by_key(SMALL, **options), **options)
+    added = bias_key_by_key(SMALL, **options).requires_grad_()
+    results = in_torch(*leaves, added, **options)
     torch.autograd.backward(results, [torch.tensor(dout), torch.tensor(dlse)])
 
     out, lse = oracle.attention(*inputs, **options)
@@ -67,6 +74,10 @@ def test_attention_and_its_gradients_against_autograd(rng, name):
     gradients = oracle.attention_backward(dout, *inputs, dlse=dlse, **options)
     for gradient, leaf in zip(gradients, leaves, strict=True):
         assert_equal(gradient, leaf.grad)
+    if "bias" in options:
+        options |= {"dlse": dlse, "return_dbias": True}
+        *_, dbias = oracle.attention_backward(dout, *inputs, **options)
+        assert_equal(dbias, added.grad.sum_to_size(dbias.shape))
 
 
 @every_option
@@ -154,3 +165,20 @@ def test_the_comparison_notices_one_wrong_value(rng, fault):
     actual[777, 5] += fault
     with pytest.raises(AssertionError, match="1 of 1000 rows"):
         assert_rows_close(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("0 0 0 0 0 0", "6627e8d5 e169c58d bc57ac4c 9b00dbd8"),
+        ("ffffffff " * 6, "408f276d 41c83b0e a20bc7c6 6d5451fd"),
+        (
+            "243f6a88 85a308d3 13198a2e 03707344 a4093822 299f31d0",
+            "d16cfe09 94fdcceb 5001e420 24126ea1",
+        ),
+    ],
+)
+def test_philox_gives_the_answers_that_its_authors_published(given, expected):
+    words = [np.array([int(word, 16)], np.uint64) for word in given.split()]
+    results = oracle.philox(words[:4], words[4:])
+    assert " ".join(f"{word[0]:08x}" for word in results) == expected

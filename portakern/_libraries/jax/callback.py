@@ -91,9 +91,8 @@ def _swapper(call: Call, names: Iterable[str]) -> Callable[..., list[Array]]:
     XLA has no strides. It would copy a whole cache to swap its axes, but drops two
     swaps that cancel. So buffers cross in the caller's layout, and views swap again.
     """
-    swapped = [
-        call.seq_major and FIELDS[type(call)][n].axes[-1] == "dim" for n in names
-    ]
+    seq_major, fields = flatten(call).get("seq_major"), FIELDS[type(call)]
+    swapped = [seq_major and fields[name].axes[-1] == "dim" for name in names]
     return lambda arrays: [
         array.swapaxes(-3, -2) if swap else array
         for array, swap in zip(arrays, swapped, strict=True)

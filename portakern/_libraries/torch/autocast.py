@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from portakern._contract.calls import AttentionCall, BackwardCall, Call
+from portakern._contract.calls import AttentionCall, BackwardCall, Call, WeightsCall
 from portakern._contract.dtypes import Array
-from portakern._contract.fields import replace
+from portakern._contract.fields import arrays_of, replace
 
 # Not every torch.compile can follow `torch.amp.is_autocast_available`.
 _NO_AUTOCAST = ("meta", "lazy")
 # The fields that have the accumulation dtype, or for these two may have q's.
 _ALSO_LIKE_Q = ("result", "dout")
-_SUMMED = {AttentionCall: ("sinks",), BackwardCall: ("lse", "dlse", *_ALSO_LIKE_Q)}
+_SUMMED = ("sinks", "alibi_slopes", "lse", "dlse", *_ALSO_LIKE_Q)
 
 
 def is_autocast(like: Array) -> bool:
@@ -34,15 +34,16 @@ def with_contract_dtypes(call: Call) -> Call:
     An exported program holds the casts that its example inputs needed. Under autocast,
     other dtypes reach its operator, and no front end stands between.
     """
-    if not isinstance(call, (AttentionCall, BackwardCall)):
+    if not isinstance(call, (AttentionCall, BackwardCall, WeightsCall)):
         return call
     (k, v), own, changes = call.kv, call.q.dtype, {}
     wide = torch.float64 if own is torch.float64 else torch.float32
-    if k.dtype != v.dtype:
+    if v is not None and k.dtype != v.dtype:
         common = torch.promote_types(k.dtype, v.dtype)
         changes = {"k": k.to(common), "v": v.to(common)}
-    for name in _SUMMED[type(call)]:
-        x = getattr(call, name)
+    arrays = arrays_of(call)
+    for name in _SUMMED:
+        x = arrays.get(name)
         if x is None or x.dtype == wide or (x.dtype == own and name in _ALSO_LIKE_Q):
             continue
         changes[name] = x.to(wide)

@@ -18,7 +18,7 @@ from portakern._contract.calls import Call, Results
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import destinations, map_fields
 from portakern._dispatch import Route
-from portakern._libraries.base import Library, device_footprint, import_cupy
+from portakern._libraries.base import SCALARS, Library, device_footprint, import_cupy
 from portakern._libraries.torch.autocast import (
     is_autocast,
     with_contract_dtypes,
@@ -42,11 +42,15 @@ _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
 
 class EagerTorch(Library):
+    draws_seeds = True
+
     def call_on_views(self, function: Any, arguments: Any, options: Any) -> Any:
         # A plan's views and checks cost several times less on NumPy arrays.
         backend = options.get("backend")
         on_kernels = backend is None or (type(backend) is str and backend == "numba")
         if not on_kernels or is_tracing() or is_transforming():
+            return None
+        if "dropout" in options and _lacks_seed(options):
             return None
         out = options.get("out")
         seen: Any = None if out is None else {}
@@ -107,6 +111,9 @@ class EagerTorch(Library):
         # Under autocast, `stack` refuses the other half dtype. No trace needs it.
         with nullcontext() if is_tracing() else _C._DisableAutocast():
             return plan(*values)
+
+    def draw_seed(self, like: Array) -> Array:
+        return torch.randint(2**63 - 1, (1,), device=like.device)
 
     def quietly(self) -> AbstractContextManager[Any]:
         return nullcontext()  # PyTorch does not warn, and cannot compile errstate.
@@ -177,6 +184,11 @@ class EagerTorch(Library):
         if backend == "cupy":
             return _run_on_cuda(route, call)
         return route.execute(call, backend)
+
+
+def _lacks_seed(options: dict[str, Any]) -> bool:
+    rate = options["dropout"]
+    return options.get("seed") is None and not (type(rate) in SCALARS and rate == 0)
 
 
 def is_tracing() -> bool:
