@@ -20,6 +20,7 @@ _RANGES = (
     "q_offset behind ahead start stop q_offsets starts stops "
     "first_head first_query first_key"
 )
+_SCORES = f"softcap mask bias alibi_slopes dropout seed seeds batch_rows {_RANGES}"
 _FORWARD = "q k v scale sinks return_lse unrounded seq_major out lse_out"
 
 OPERATIONS = {
@@ -28,12 +29,12 @@ OPERATIONS = {
         "q k cos sin offset offsets positions interleaved inverse "
         "q_weight k_weight eps seq_major q_out k_out",
     ),
-    "attention": Operation(prepare_attention, f"{_FORWARD} softcap mask {_RANGES}"),
+    "attention": Operation(prepare_attention, f"{_FORWARD} {_SCORES} return_rest"),
     "sparse_attention": Operation(prepare_attention, f"{_FORWARD} indices"),
     "attention_backward": Operation(
         prepare_backward,
-        f"q k v scale softcap mask {_RANGES} result dout lse dlse unrounded seq_major "
-        "dq_out dk_out dv_out",
+        f"q k v scale {_SCORES} result dout lse lse_rest dlse unrounded seq_major "
+        "return_dbias return_dmask dq_out dk_out dv_out dbias_out",
     ),
     "lightning_indexer": Operation(
         prepare_indexer,

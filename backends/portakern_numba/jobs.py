@@ -4,6 +4,9 @@ A kernel is a function ``(job, scratch, task)``, run once for each task number.
 It sees the fields of its job under the names given here: an array as a tensor
 (address, dtype, shape, strides), a float in the accumulation dtype, and None as zero.
 
+A kernel is built with or without *extras*: the fields in `EXTRAS`, and the functions
+marked `simd.extra` that read them. So a plain call neither compiles nor tests for them.
+
 A scratch record gives the *length* of each of a thread's work arrays, and the
 kernel sees a pointer to that many `Floats` (accumulation dtype) or `Words` (int64).
 """
@@ -19,6 +22,19 @@ from portakern._contract.key_range import Band
 Floats: TypeAlias = Annotated[Any, "acc_dtype"]
 Words: TypeAlias = Annotated[Any, "int64"]
 
+EXTRAS = frozenset(
+    [
+        "bias",
+        "alibi_slopes",
+        "dropout",
+        "seed",
+        "seeds",
+        "batch_rows",
+        "dropping",
+        "dbias",
+    ]
+)
+
 # A launch's *block* holds these control words, then the job, then the offsets of the
 # scratch arrays. Words that threads write often have a cache line to themselves.
 NEXT_TASK, SEATS, CANCELLED, TASKS, RUN_TASK, SCRATCH_BYTES, LEADING = (
@@ -26,7 +42,7 @@ NEXT_TASK, SEATS, CANCELLED, TASKS, RUN_TASK, SCRATCH_BYTES, LEADING = (
     8,
     *range(16, 21),
 )
-CONTROL_WORDS, BLOCK_WORDS = 24, 320
+CONTROL_WORDS, BLOCK_WORDS = 24, 400
 # The *board* of `kernels.sharing`: a count of idle helpers, then an entry per launch.
 IDLE, ENTRY_WORDS, BOARD_WORDS = 0, 8, 72
 
@@ -45,6 +61,7 @@ ITEMSIZE = {
     "float32": 4,
     "int32": 4,
     "float64": 8,
+    "saturating float64": 8,
     "int64": 8,
 }
 CACHE_LINE = 64
@@ -90,6 +107,11 @@ class Tiling(NamedTuple):
     mask_floor: float  # the mask value that hides a key
 
 
+class Dropping(NamedTuple):
+    threshold: int  # the least draw that keeps a weight
+    factor: float  # for those that are kept
+
+
 class AttentionJob(NamedTuple):
     """With `indices`, the band counts slots in each query's list."""
 
@@ -102,7 +124,8 @@ class AttentionJob(NamedTuple):
     in_place: bool  # k and v are read where they lie, not staged in scratch
     sinks: Array | None
     out: Array  # with splits: (batch * splits, ...), for `MergeJob` to join
-    lse: Array | None
+    lse: Array | None  # A fourth axis makes room for its rest.
+    dropping: Dropping | None
 
 
 class AttentionScratch(NamedTuple):
@@ -120,17 +143,21 @@ class AttentionScratch(NamedTuple):
     keys: Floats
     values: Floats
     scores: Floats
-    bias: Floats
+    mask: Floats
     zeros: Floats
     staging: Floats
     result: Floats
     row_max: Floats
     row_sum: Floats
+    bias: Floats = 0
+    alibi: Floats = 0
+    draws: Floats = 0
+    counters: Words = 0
 
 
 class MergeJob(NamedTuple):
     parts: Array
-    part_lse: Array
+    part_lse: Array  # with its rest
     sinks: Array | None
     out: Array
     lse: Array | None
@@ -149,6 +176,13 @@ class Gradient(NamedTuple):
     rounded: Array | None  # the result, unless `sums` is
 
 
+class Chains(NamedTuple):
+    """A task takes every `batch`-th row, and in each every `kv_heads`-th key head."""
+
+    batch: int
+    kv_heads: int
+
+
 class BackwardJob(NamedTuple):
     q: Array
     kv: KeyValues
@@ -162,6 +196,9 @@ class BackwardJob(NamedTuple):
     dq: Gradient
     dk: Gradient
     dv: Gradient
+    dbias: Array | None  # zeros at first; its batch axis counts copies
+    dropping: Dropping | None
+    chains: Chains
     block_pitch: int
     round: int  # from 0 to tiling.splits - 1
 
@@ -172,6 +209,7 @@ class BackwardScratch(NamedTuple):
     stops: Words
     key_rows: Words
     value_rows: Words
+    dbias_rows: Words
     query_rows: Floats
     dout_rows: Floats
     queries: Floats
@@ -182,12 +220,16 @@ class BackwardScratch(NamedTuple):
     weights: Floats
     dscores: Floats
     cap_gradients: Floats
-    bias: Floats
+    mask: Floats
     zeros: Floats
     staging: Floats
     lse: Floats
     delta: Floats
     seeing: Floats
+    bias: Floats
+    alibi: Floats
+    draws: Floats
+    counters: Words
 
 
 class IndexerJob(NamedTuple):

@@ -8,21 +8,18 @@ needs no shuffles.
 from typing import NamedTuple
 
 from portakern_numba.jobs import AttentionJob, AttentionScratch
+from portakern_numba.kernels.addends import read_addends
 from portakern_numba.kernels.blocks import (
     Block,
+    Region,
     later_head,
     list_rows,
     part_of,
 )
+from portakern_numba.kernels.dropout import drop_weights
 from portakern_numba.kernels.key_range import seen_by_any
 from portakern_numba.kernels.rows import holds_vectors, stage_rows, write_rows
-from portakern_numba.kernels.scores import (
-    ALL_HIDDEN,
-    Region,
-    only_seen,
-    read_mask,
-    to_logits,
-)
+from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.softmax import (
     begin_rows,
     finish_softmax,
@@ -201,8 +198,8 @@ def _attend_panel(
         first, stop = seen_by_any(scratch, panel, first, stop)
     count, skipped, value_dim = stop - first, first - tile.first, job.kv.v.width
     region = Region(panel, first, count, False, tile.in_range)
-    mask = read_mask(job, scratch, region)
-    if mask.effect == ALL_HIDDEN:
+    addends = read_addends(job, scratch, region)
+    if addends.hide_all:
         return
     scores = Matrix(scratch.scores, panel_width(scratch.scores))
     queries = panel_at(scratch.queries, panel.scratch_row, job.tiling.key_pitch)
@@ -212,8 +209,9 @@ def _attend_panel(
     shape = count, job.q.width, panel.rows
     prefetching_product(scores, keys, queries, shape, False, ahead[0])
     value_rows = tile.value_rows + skipped
-    if to_logits(scores, job, scratch, region, mask, Matrix(scores.data, 0)):
+    if to_logits(scores, job, scratch, region, addends, Matrix(scores.data, 0)):
         value_rows = only_seen(scratch, value_rows, scores, region)
     weigh_panel(scores, result, scratch, panel, count, value_dim)
+    drop_weights(scores, job, scratch, region)
     values, shape = Columns(scores.data, value_rows), (value_dim, count, panel.rows)
     prefetching_product(result, values, scores, shape, True, ahead[1])

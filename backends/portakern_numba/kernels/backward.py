@@ -5,28 +5,28 @@ are each divided among ``splits`` splits, and the kernel runs that many rounds. 
 each, task ``i`` pairs split ``i`` of the rows with split ``i + round`` of the keys.
 No two tasks then add to the same gradient, the order of the additions is fixed, and
 no partial copies are needed.
+
+Heads that add to the same part of ``dbias`` are *chained*: one task takes them in turn.
 """
 
 from math import inf
 
 from portakern_numba.jobs import BackwardJob, BackwardScratch, Gradient
+from portakern_numba.kernels.addends import read_addends
 from portakern_numba.kernels.blocks import (
     Block,
+    Region,
     list_keys,
     list_rows,
     pack_panels,
     part_of,
     read_block,
 )
+from portakern_numba.kernels.dbias import add_to_dbias
+from portakern_numba.kernels.dropout import draw, dropped
 from portakern_numba.kernels.key_range import find_ranges, seen_by_any
 from portakern_numba.kernels.rows import locate, stage_rows, write_rows
-from portakern_numba.kernels.scores import (
-    ALL_HIDDEN,
-    Region,
-    only_seen,
-    read_mask,
-    to_logits,
-)
+from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.tile import (
     cut,
     fill,
@@ -57,12 +57,25 @@ from portakern_numba.simd.matrices import Columns, Matrix, Rows
 
 
 def differentiate(job: BackwardJob, scratch: BackwardScratch, task: int) -> None:
-    tiling = job.tiling
-    _, kv_heads, kv_len, _ = job.kv.k.shape
-    rest, split = divmod(task, tiling.splits)
-    batch, kv_head = divmod(rest, kv_heads)
+    chains = job.chains
+    batch, kv_heads, _, _ = job.kv.k.shape
+    chain, split = divmod(task, job.tiling.splits)
+    row, kv_head = divmod(chain, chains.kv_heads)
     group = job.q.shape[1] // kv_heads
-    head = Block(batch, kv_head, group, 0, group * job.q.shape[2], 0)
+    while row < batch and not cancelled(scratch):
+        head = Block(row, kv_head, group, 0, group * job.q.shape[2], 0)
+        _differentiate_head(job, scratch, head, split)
+        kv_head += chains.kv_heads
+        if kv_head >= kv_heads:
+            row, kv_head = row + chains.batch, kv_head % chains.kv_heads
+
+
+@inline
+def _differentiate_head(
+    job: BackwardJob, scratch: BackwardScratch, head: Block, split: int
+) -> None:
+    tiling, kv_len = job.tiling, job.kv.k.shape[2]
+    batch, kv_head, group, _, rows, _ = head
     key_split, stride = (split + job.round) % tiling.splits, tiling.splits * tiling.keys
     tiles = range(key_split * tiling.keys, kv_len, stride)
 
@@ -71,8 +84,8 @@ def differentiate(job: BackwardJob, scratch: BackwardScratch, task: int) -> None
         for first in tiles:
             _clear_keys(job.dk, scratch, head, first, min(tiling.keys, kv_len - first))
             _clear_keys(job.dv, scratch, head, first, min(tiling.keys, kv_len - first))
-    for row in range(split * tiling.rows, head.rows, tiling.splits * tiling.rows):
-        block = Block(batch, kv_head, group, row, min(tiling.rows, head.rows - row), 0)
+    for row in range(split * tiling.rows, rows, tiling.splits * tiling.rows):
+        block = Block(batch, kv_head, group, row, min(tiling.rows, rows - row), 0)
         find_ranges(scratch, job, block)
         start, stop = seen_by_any(scratch, block, 0, kv_len)
         tainted = _begin_block(job, scratch, block)
@@ -180,8 +193,8 @@ def _differentiate_panel(
     first, stop = seen_by_any(scratch, panel, tile[0], tile[1])
     count, skipped = stop - first, first - tile[0]
     region = Region(panel, first, count, False, False)
-    mask = read_mask(job, scratch, region)
-    if mask.effect == ALL_HIDDEN:
+    addends = read_addends(job, scratch, region)
+    if addends.hide_all:
         count = 0
     weights = Matrix(scratch.weights + panel.scratch_row, job.block_pitch)
     dscores = Matrix(scratch.dscores + panel.scratch_row, job.block_pitch)
@@ -202,12 +215,15 @@ def _differentiate_panel(
     product(weights, keys, queries, (count, job.q.width, panel.rows), False)
     pitch = panel_width(scratch.cap_gradients) if job.scoring.softcap else 0
     cap_gradients = Matrix(scratch.cap_gradients, pitch)
-    if to_logits(weights, job, scratch, region, mask, cap_gradients):
+    if to_logits(weights, job, scratch, region, addends, cap_gradients):
         key_rows = only_seen(scratch, key_rows, weights, region)
 
     douts = panel_at(scratch.douts, panel.scratch_row, tiling.value_pitch)
     product(dscores, values, douts, (count, job.kv.v.width, panel.rows), False)
-    _through_softmax(weights, dscores, cap_gradients, scratch, panel, count)
+    _through_softmax(weights, dscores, job, scratch, region)
+    add_to_dbias(dscores, job, scratch, region)
+    if cap_gradients.pitch:
+        _through_cap(dscores, cap_gradients, region)
     dqueries = panel_at(scratch.dqueries, panel.scratch_row, tiling.key_pitch)
     by_channel = Columns(weights.data, key_rows)
     product(dqueries, by_channel, dscores, (job.kv.k.width, count, panel.rows), True)
@@ -218,17 +234,18 @@ def _differentiate_panel(
 def _through_softmax(
     logits: Matrix,
     dweights: Matrix,
-    cap_gradients: Matrix,
+    job: BackwardJob,
     scratch: BackwardScratch,
-    panel: Block,
-    count: int,
+    region: Region,
 ) -> None:
-    """Turn logits into weights, and the weights' gradients into the scores'."""
+    """Turn logits into weights, and the weights' gradients into the logits'."""
+    panel = region.block
+    draws = draw(Matrix(scratch.draws, panel_width(logits.data)), job, scratch, region)
     for lane in range(0, panel.rows, lanes(logits.data)):
         scratch_row = panel.scratch_row + lane
         lse, delta = load(scratch.lse + scratch_row), load(scratch.delta + scratch_row)
         seeing = load(scratch.seeing + scratch_row)
-        for key in range(count):
+        for key in range(region.keys):
             logit_at, gradient_at = (
                 cut(logits, key, lane).data,
                 cut(dweights, key, lane).data,
@@ -236,13 +253,25 @@ def _through_softmax(
             hidden = load(logit_at) == -inf
             # Rounding of a huge lse must not lift a weight above 1.
             weights = exp(minimum(0.0, load(logit_at) - lse))
-            gradient = weights * (load(gradient_at) - delta)
-            if cap_gradients.pitch:
-                gradient *= load(cut(cap_gradients, key, lane).data)
+            gradient = dropped(load(gradient_at), job, draws, key, lane)
+            gradient = weights * (gradient - delta)
+            weights = dropped(weights, job, draws, key, lane)
             store(logit_at, select(hidden, 0.0, weights))
             store(gradient_at, select(hidden, 0.0, gradient))
             seeing = select(hidden, seeing, 1.0)
         store(scratch.seeing + scratch_row, seeing)
+
+
+@inline
+def _through_cap(dlogits: Matrix, cap_gradients: Matrix, region: Region) -> None:
+    for lane in range(0, region.block.rows, lanes(dlogits.data)):
+        for key in range(region.keys):
+            at, factors = (
+                cut(dlogits, key, lane).data,
+                cut(cap_gradients, key, lane).data,
+            )
+            # The factor of a hidden key may be NaN.
+            store(at, select(load(at) == 0.0, 0.0, load(at) * load(factors)))
 
 
 @inline

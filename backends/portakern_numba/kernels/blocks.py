@@ -21,6 +21,16 @@ class Block(NamedTuple):
     scratch_row: int  # where its first row is in the task's per-row scratch arrays
 
 
+class Region(NamedTuple):
+    """A block of rows against a run of keys: the coordinates of a matrix of scores."""
+
+    block: Block
+    first: int
+    keys: int
+    keys_in_lanes: bool  # The matrix is rows by keys. Else it is keys by rows.
+    in_range: bool  # Every row's range is known to hold all of these keys.
+
+
 @inline
 def part_of(block: Block, row: int, most: int) -> Block:
     batch, kv_head, group, first, rows, scratch_row = block
@@ -44,6 +54,12 @@ def head_of(block: Block, row: int) -> int:
 @inline
 def query_of(block: Block, row: int) -> int:
     return (block.first + row) // block.group
+
+
+@inline
+def next_row(block: Block, query: int, member: int) -> tuple[int, int]:
+    """Step to the next row's query and place in its group, without dividing."""
+    return (query + 1, 0) if member + 1 == block.group else (query, member + 1)
 
 
 @routine

@@ -8,16 +8,11 @@ Where the heads of a token lie together, a task takes several, to read in sequen
 from math import inf
 
 from portakern_numba.jobs import AttentionJob, AttentionScratch
-from portakern_numba.kernels.blocks import Block, later_head, read_block
+from portakern_numba.kernels.addends import read_addends
+from portakern_numba.kernels.blocks import Block, Region, later_head, read_block
 from portakern_numba.kernels.key_range import share_of
 from portakern_numba.kernels.rows import locate, stage_rows
-from portakern_numba.kernels.scores import (
-    ALL_HIDDEN,
-    Region,
-    only_seen,
-    read_mask,
-    to_logits,
-)
+from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.softmax import (
     begin_rows,
     exponentiate,
@@ -145,8 +140,8 @@ def _gather(
     count = list_tile(addresses, job.kv.v, job, scratch, block, keys)
     # All of a task's heads share the key ranges of its first.
     region = Region(later_head(block, 0, 0), keys[0], count, True, False)
-    mask = read_mask(job, scratch, region)
-    if mask.effect == ALL_HIDDEN:
+    addends = read_addends(job, scratch, region)
+    if addends.hide_all:
         return
     if not job.in_place:
         stage_rows(
@@ -154,7 +149,7 @@ def _gather(
         )
     scores = _rows_of(block, scratch.scores, tiling.tile_pitch)
     result = _rows_of(block, scratch.result, tiling.value_pitch)
-    if to_logits(scores, job, scratch, region, mask, Matrix(scores.data, 0)):
+    if to_logits(scores, job, scratch, region, addends, Matrix(scores.data, 0)):
         addresses = only_seen(scratch, addresses, scores, region)
     _weigh(scores, result, scratch, block, count, value_dim)
     values = Rows(stored_pointer(scratch), addresses)

@@ -13,7 +13,7 @@ from portakern_numba.simd.matrices import Matrix
 
 
 def merge(job: MergeJob, scratch: MergeScratch, task: int) -> None:
-    """Each part counts as one key, whose logit is its ``lse``."""
+    """Each part counts as one key, whose logit is its ``lse`` and the rest of that."""
     _, heads, q_len, width = job.out.shape
     batch, head = divmod(task, heads)
     result = scratch.result
@@ -22,13 +22,13 @@ def merge(job: MergeJob, scratch: MergeScratch, task: int) -> None:
         fill(result, width, 0.0)
         parts = range(batch * job.splits, (batch + 1) * job.splits)
         for part in parts:
-            lse = rebase(result, locate(job.part_lse, part, head, query))[0]
-            scratch.row_max[0] = max(scratch.row_max[0], lse)
+            lse = rebase(result, locate(job.part_lse, part, head, query))
+            scratch.row_max[0] = max(scratch.row_max[0], lse[0])
         for part in parts:
-            lse = rebase(result, locate(job.part_lse, part, head, query))[0]
-            if lse == -inf:
+            lse = rebase(result, locate(job.part_lse, part, head, query))
+            if lse[0] == -inf:
                 continue
-            weight = math.exp(lse - scratch.row_max[0])
+            weight = math.exp((lse[0] - scratch.row_max[0]) + lse[1])
             scratch.row_sum[0] += weight
             values = rebase(result, locate(job.parts, part, head, query))
             for at in range(0, width, lanes(result)):

@@ -33,6 +33,7 @@ BLANK = 0
 
 _ROWS_AHEAD = 8
 _BOOL, _FLOAT16 = (ord(np.dtype(kind).char) for kind in (bool, np.float16))
+_as_saturating = as_dtype("saturating float64")
 _as_bool, _as_float16, _as_bfloat16, _as_float32, _as_float64, _as_int32, _as_int64 = (
     map(
         as_dtype,
@@ -140,6 +141,17 @@ def read_rows(
         _read(_as_bool(target.data), tensor, arguments)
     else:
         _read_floats(target.data, tensor, arguments)
+
+
+@inline
+def read_saturating(
+    target: Matrix, tensor: Tensor, addresses: Pointer, rows: int, width: int
+) -> None:
+    """Like `read_rows`, but a finite float64 stays finite."""
+    if tensor.itemsize == 8:
+        _read(_as_saturating(target.data), tensor, (target, addresses, rows, width))
+    else:
+        read_rows(target, tensor, addresses, rows, width)
 
 
 @routine

@@ -1,28 +1,29 @@
-"""Turn products into logits: cap them, add the mask, and hide keys.
+"""Turn products into logits: cap them, add the mask, bias and ALiBi, and hide keys.
 
 `_score` is that rule for every attention kernel. The loop around it, in `to_logits`,
 serves both ways of laying scores across the lanes.
 """
 
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
-from portakern_numba.kernels.blocks import Block, list_rows, part_of
+from portakern_numba.kernels.addends import ADDS, Addends
+from portakern_numba.kernels.blocks import Region, next_row
 from portakern_numba.kernels.key_range import may_leave_gaps, seen_by_all
-from portakern_numba.kernels.rows import read_rows
-from portakern_numba.kernels.tile import cut, panel_width, transpose
+from portakern_numba.kernels.rows import locate, read_position
 from portakern_numba.simd import (
     Pointer,
-    Tensor,
     Vector,
     address_of,
-    any_lane,
     doubled,
+    extra,
     fma,
     inline,
     lane_numbers,
     lanes,
     load,
+    magnitude,
+    rebase,
     routine,
     select,
     splat,
@@ -30,25 +31,6 @@ from portakern_numba.simd import (
     tanh,
 )
 from portakern_numba.simd.matrices import Matrix
-
-# What a mask does to a region. Most regions of a padding mask have no bias.
-NO_BIAS, BIASED, ALL_HIDDEN = range(3)
-
-
-class Region(NamedTuple):
-    """A block of rows against a run of keys: the coordinates of a matrix of scores."""
-
-    block: Block
-    first: int
-    keys: int
-    keys_in_lanes: bool  # The matrix is rows by keys. Else it is keys by rows.
-    in_range: bool  # Every row's range is known to hold all of these keys.
-
-
-class RegionMask(NamedTuple):
-    effect: int
-    bias: Matrix  # laid out as the scores are, if the effect is `BIASED`
-    floor: float  # the bias that hides a key
 
 
 @inline
@@ -58,8 +40,9 @@ def _score(
     region: Region,
     row: int,
     key: int,
-    mask: RegionMask,
+    addends: Addends,
     ranges: Matrix,
+    alibi: Matrix,
 ) -> tuple[Vector, Vector]:
     """Return the logits of a vector of products, and their derivative.
 
@@ -70,10 +53,11 @@ def _score(
     if softcap:
         ratio = tanh(scores * (1.0 / softcap))
         scores, derivative = ratio * softcap, fma(-ratio, ratio, 1.0)
-    if mask.effect == BIASED:
-        bias = load(_element(mask.bias, region.keys_in_lanes, row, key))
+    if addends.mask.effect == ADDS:
+        mask = load(_element(addends.mask.values, region.keys_in_lanes, row, key))
         # Adding minus infinity would not hide a NaN.
-        scores = select(bias <= mask.floor, -inf, scores + bias)
+        scores = select(mask <= job.tiling.mask_floor, -inf, scores + mask)
+    scores = _biased(scores, job, region, row, key, addends, alibi)
     if not region.in_range:
         starts, stops = ranges.data + row, ranges.data + (ranges.pitch + row)
         if region.keys_in_lanes:
@@ -85,10 +69,54 @@ def _score(
     return scores, derivative
 
 
-@inline
-def _changes_visible_scores(job: Any, mask: RegionMask) -> bool:
-    """If not, `_score` is skipped for the keys that every row sees."""
-    return bool(job.scoring.softcap) or mask.effect == BIASED
+@extra
+def _biased(
+    scores: Vector,
+    job: Any,
+    region: Region,
+    row: int,
+    key: int,
+    addends: Addends,
+    alibi: Matrix,
+) -> Vector:
+    """The steps of `_score` that are extras. A key that is hidden stays so."""
+    biased, hidden = scores, scores == -inf
+    if addends.bias.effect == ADDS:
+        bias = load(_element(addends.bias.values, region.keys_in_lanes, row, key))
+        biased, hidden = biased + bias, hidden | (bias == -inf)
+    if alibi.pitch:
+        slopes, places = alibi.data + row, alibi.data + (alibi.pitch + row)
+        if region.keys_in_lanes:
+            distances = lane_numbers(scores) + key - places[0]
+            biased = fma(magnitude(distances), slopes[0], biased)
+        else:
+            biased = fma(magnitude(load(places) - key), load(slopes), biased)
+    return select(hidden, -inf, biased)
+
+
+@extra
+def _place_rows(alibi: Matrix, job: Any, region: Region) -> Matrix:
+    """List the rows' negated slopes, and their positions counted from the first key.
+
+    So the difference is taken in integers. Without ALiBi, the result has no pitch.
+    """
+    block, slopes, offsets = (
+        region.block,
+        job.scoring.alibi_slopes,
+        job.scoring.keys.q_offsets,
+    )
+    if not slopes.address:
+        return alibi
+    query, member = divmod(block.first, block.group)
+    for row in range(block.rows):
+        place = query + job.band.diagonal - region.first
+        if offsets.address:
+            place += read_position(offsets, block.batch, query, alibi.data)
+        head = block.kv_head * block.group + member
+        alibi.data[row] = -rebase(alibi.data, locate(slopes, head, 0, 0))[0]
+        alibi.data[block.rows + row] = place
+        query, member = next_row(block, query, member)
+    return Matrix(alibi.data, block.rows)
 
 
 @inline
@@ -104,7 +132,7 @@ def to_logits(
     job: Any,
     scratch: Any,
     region: Region,
-    mask: RegionMask,
+    addends: Addends,
     derivatives: Matrix,
 ) -> bool:
     """Score a region in place. Say whether it may have keys that no row sees.
@@ -122,7 +150,10 @@ def to_logits(
     # The whole steps of keys that every row sees.
     low, high = (low - first + key_step - 1) & -key_step, (high - first) & -key_step
     region = Region(block, first, count, keys_in_lanes, high - low == count)
-    if low > high or _changes_visible_scores(job, mask):
+    alibi = _place_rows(Matrix(doubled(scratch.alibi), 0), job, region)
+    adds = (addends.mask.effect == ADDS) | (addends.bias.effect == ADDS)
+    # Unless an option changes visible scores, `_score` skips those keys.
+    if low > high or adds or alibi.pitch or job.scoring.softcap:
         low = high = 0
 
     # Counted from the first key, the ends that matter are exact as floats.
@@ -136,50 +167,16 @@ def to_logits(
         key = 0 if low else high
         while key < count:
             at = _element(scores, keys_in_lanes, row, key)
-            logits, derivative = _score(load(at), job, region, row, key, mask, ranges)
+            logits, derivative = _score(
+                load(at), job, region, row, key, addends, ranges, alibi
+            )
             store(at, logits)
             if derivatives.pitch:
                 store(_element(derivatives, keys_in_lanes, row, key), derivative)
             key += key_step
             if key == low:
                 key = high
-    return has_gaps or mask.effect == BIASED
-
-
-@routine
-def read_mask(job: Any, scratch: Any, region: Region) -> RegionMask:
-    """Find what the mask does to a region. Rows that it repeats are read once."""
-    mask: Tensor = job.scoring.mask
-    block, first, count, keys_in_lanes, _ = region
-    floor, pitch = job.tiling.mask_floor, job.tiling.tile_pitch
-    bias = Matrix(scratch.bias, panel_width(scratch.bias))
-    if not (mask.address and count):
-        return RegionMask(NO_BIAS if count else ALL_HIDDEN, bias, floor)
-    if not (mask.strides[2] or (mask.strides[1] and block.group > 1)):
-        block, pitch = part_of(block, 0, 1), 0
-    rows = Matrix(scratch.bias if keys_in_lanes else scratch.staging, pitch)
-    list_rows(scratch.addresses, mask, block, first)
-    read_rows(rows, mask, scratch.addresses, block.rows, count)
-    effect = _effect_of(rows, block.rows, count, floor)
-    if keys_in_lanes:
-        bias = rows
-    elif effect == BIASED:
-        transpose(bias, rows, region.block.rows, count)
-    return RegionMask(effect, bias, floor)
-
-
-@inline
-def _effect_of(mask: Matrix, rows: int, count: int, floor: float) -> int:
-    shows = changes = False
-    for key in range(0, count, lanes(mask.data)):
-        inside = lane_numbers(mask.data) < count - key
-        for row in range(rows):
-            values = load(cut(mask, row, key).data)
-            shows |= any_lane(inside & ~(values <= floor))  # NaN does not hide.
-            changes |= any_lane(inside & (values != 0.0))
-            if shows and changes:
-                return BIASED
-    return NO_BIAS if shows else ALL_HIDDEN
+    return has_gaps or adds
 
 
 @routine

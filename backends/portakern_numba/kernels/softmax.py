@@ -105,7 +105,10 @@ def finish_softmax(job: Any, scratch: Any, block: Block) -> None:
                 row_sum += math.exp(sink - row_max)
         if job.lse.address:
             lse = rebase(maxima, locate(job.lse, block.batch, head, query))
-            lse[0] = row_max + math.log(row_sum)
+            log_sum = math.log(row_sum)
+            lse[0] = row_max + log_sum
+            if job.lse.strides[3]:
+                lse[1] = (row_max - lse[0]) + log_sum if row_sum else 0.0
 
 
 @inline

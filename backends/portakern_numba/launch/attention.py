@@ -23,7 +23,12 @@ from portakern_numba.launch.attention_plan import (
     rough_count,
 )
 from portakern_numba.launch.memo import memoise
-from portakern_numba.launch.planning import mask_floor, precision_of
+from portakern_numba.launch.planning import (
+    dropping_of,
+    has_extras,
+    mask_floor,
+    precision_of,
+)
 from portakern_numba.runtime.loading import Kernel, load_kernel
 from portakern_numba.runtime.team import launch
 
@@ -33,14 +38,20 @@ _KEYS_PER_ROW = 8  # Reading and writing a row costs about as much as these keys
 _Launch = tuple[Kernel, Band, Tiling, bool, AttentionScratch, int, int]
 
 
-def prepare_attention(form: AttentionCall) -> Run:
-    planner = _Planner(form)
+def prepare_attention(form: AttentionCall, may_decode: bool = True) -> Run:
+    # Dropout's generator needs a row to each lane.
+    drops = form.scoring.dropout is not None
+    planner = _Planner(form, may_decode and not drops)
     find_launch = memoise(form, planner.plan, "kv.k.strides", "kv.v.strides")
     acc_dtype = np.dtype(planner.precision.acc_dtype)
     merge = load_kernel("merge.merge", acc_dtype.name)
     rows = form.q.shape[:3]
     shape = (*rows, form.kv.value_dim)
-    return_lse, unrounded = form.return_lse, form.unrounded
+    return_lse, return_rest, unrounded = (
+        form.return_lse,
+        form.return_rest,
+        form.unrounded,
+    )
     empty: Any = np.empty
     if form.seq_major:
         empty = partial(allocate, np.empty, seq_major=True)
@@ -52,19 +63,39 @@ def prepare_attention(form: AttentionCall) -> Run:
         if out is None:
             dtype = acc_dtype if unrounded else q.dtype
             out = empty(shape, dtype)
-        if return_lse and lse is None:
+        if return_rest:
+            lse = np.empty((*rows, 2), acc_dtype)
+        elif return_lse and lse is None:
             lse = np.empty(rows, acc_dtype)
+        dropping = dropping_of(scoring.dropout) if drops else None
+        # Plain tuples in the order of AttentionJob: building one costs 0.5 µs.
         if tiling.splits == 1:
-            # A plain tuple in the order of AttentionJob: building one costs 0.5 µs.
-            job = q, kv, scoring, indices, band, tiling, in_place, call.sinks, out, lse
+            sinks = call.sinks
+            job = (
+                q,
+                kv,
+                scoring,
+                indices,
+                band,
+                tiling,
+                in_place,
+                sinks,
+                out,
+                lse,
+                dropping,
+            )
             launch(kernel, job, scratch, tasks, work)
-            return out, lse
-        parts = np.empty((shape[0] * tiling.splits, *shape[1:]), acc_dtype)
-        part_lse = np.empty(parts.shape[:3], acc_dtype)
-        job = q, kv, scoring, indices, band, tiling, in_place, None, parts, part_lse
-        launch(kernel, job, scratch, tasks, work)
-        _merge(merge, MergeJob(parts, part_lse, call.sinks, out, lse, tiling.splits))
-        return out, lse
+        else:
+            parts = np.empty((shape[0] * tiling.splits, *shape[1:]), acc_dtype)
+            part_lse = np.empty((*parts.shape[:3], 2), acc_dtype)
+            inputs = q, kv, scoring, indices, band, tiling, in_place
+            launch(
+                kernel, (*inputs, None, parts, part_lse, dropping), scratch, tasks, work
+            )
+            _merge(
+                merge, MergeJob(parts, part_lse, call.sinks, out, lse, tiling.splits)
+            )
+        return (out, lse[..., 0], lse[..., 1]) if return_rest else (out, lse)
 
     return run
 
@@ -78,13 +109,16 @@ def _merge(kernel: Kernel, job: MergeJob) -> None:
 class _Planner:
     """Picks a form's kernel and tiles, once the key range and the strides are known."""
 
-    def __init__(self, form: AttentionCall) -> None:
+    def __init__(self, form: AttentionCall, may_decode: bool) -> None:
         precision, kv = precision_of(form.q), form.kv
         acc_dtype, stored = precision.acc_dtype, kv.k.dtype
+        self.extras = extras = has_extras(form.scoring)
+        self.may_decode = may_decode
         # All of them now, so that no later shape stalls to compile.
-        self.tiled = load_kernel("attention.attend", acc_dtype)
-        self.decode = load_kernel("decode.attend", acc_dtype, stored)
-        self.staged_decode = load_kernel("decode.attend", acc_dtype, acc_dtype)
+        self.tiled = load_kernel("attention.attend", acc_dtype, None, extras)
+        if may_decode:
+            self.decode = load_kernel("decode.attend", acc_dtype, stored, extras)
+            self.staged_decode = load_kernel("decode.attend", acc_dtype, None, extras)
 
         self.precision, self.floor = precision, mask_floor(form.scoring)
         self.sizes = form.q.shape, kv.kv_heads, kv.value_dim
@@ -108,6 +142,8 @@ class _Planner:
             head_stride if heads_adjoin else 0,
             slots,
             self.floor,
+            self.extras,
+            self.may_decode,
         )
         contiguous = step == v_strides[3] == self.itemsize
         if decodes:

@@ -16,6 +16,7 @@ from portakern_numba.launch.planning import (
     Precision,
     ceil_div,
     count_splits,
+    extra_scratch,
     plan_tiling,
     round_up,
 )
@@ -58,6 +59,8 @@ def plan_attention(
     head_stride: int,
     slots: int,
     floor: float,
+    extras: bool,
+    may_decode: bool,
 ) -> Plan:
     """`head_stride` is that of k if a token's heads lie together, and else zero.
 
@@ -68,7 +71,7 @@ def plan_attention(
     # A run of rows shares its keys.
     run, runs = (group, q_len) if slots else (group * q_len, 1)
     runs *= batch * kv_heads
-    decodes = run <= _MOST_DECODE_ROWS
+    decodes = may_decode and run <= _MOST_DECODE_ROWS
     rows = (
         run if decodes else _rows_per_block(precision, run, runs, head_dim + value_dim)
     )
@@ -101,7 +104,7 @@ def plan_attention(
     tasks = blocks // tiling.heads
     splits = _splits(tasks, keys, decodes)
     tiling = tiling._replace(splits=splits)
-    scratch = _scratch(tiling, precision, decodes, ceil_div(slots, splits))
+    scratch = _scratch(tiling, precision, decodes, ceil_div(slots, splits), extras)
     return Plan(decodes, tiling, scratch, tasks * splits, blocks * block_work)
 
 
@@ -128,7 +131,7 @@ def _rows_per_block(precision: Precision, run: int, runs: int, width: int) -> in
 
 
 def _scratch(
-    tiling: Tiling, precision: Precision, decodes: bool, slots: int
+    tiling: Tiling, precision: Precision, decodes: bool, slots: int, extras: bool
 ) -> AttentionScratch:
     rows = tiling.heads * tiling.rows if decodes else tiling.rows
     scored = rows if decodes else precision.panel  # the rows whose scores exist at once
@@ -148,10 +151,11 @@ def _scratch(
         keys=tiling.keys * tiling.key_pitch,
         values=tiling.keys * tiling.value_pitch,
         scores=scored * tile,
-        bias=scored * tile,
+        mask=scored * tile,
         zeros=2 * tiling.value_pitch,
         staging=scored * max(tiling.key_pitch, tiling.value_pitch, tile),
         result=rows * tiling.value_pitch,
         row_max=rows,
         row_sum=rows,
+        **(extra_scratch(scored, tile) if extras else {}),
     )

@@ -9,13 +9,18 @@ from portakern._contract.backend import Run, allocate
 from portakern._contract.calls import BackwardCall, Results
 from portakern._contract.dtypes import Array, dtype_name
 from portakern._contract.key_range import Band
-from portakern_numba.jobs import BackwardJob, BackwardScratch, Gradient, Tiling
+from portakern_numba.jobs import BackwardJob, BackwardScratch, Chains, Gradient, Tiling
+from portakern_numba.launch.coarse import without_rest
+from portakern_numba.launch.dbias import Shape, begin_sums, finish_sums, plan_chains
 from portakern_numba.launch.memo import memoise
 from portakern_numba.launch.planning import (
     FEWEST_TASKS,
     Precision,
     ceil_div,
     count_splits,
+    dropping_of,
+    extra_scratch,
+    has_extras,
     mask_floor,
     plan_tiling,
     precision_of,
@@ -31,6 +36,8 @@ _KEYS_PER_SPLIT = 512  # Each split loads every row again, which is cheap beside
 class _Plan(NamedTuple):
     band: Band
     tiling: Tiling
+    chains: Chains
+    dbias_shape: Shape | None
     block_pitch: int
     scratch: BackwardScratch
     tasks: int
@@ -39,44 +46,62 @@ class _Plan(NamedTuple):
 
 def prepare_backward(form: BackwardCall) -> Run:
     precision = precision_of(form.q)
-    kernel = load_kernel("backward.differentiate", precision.acc_dtype)
-    find_plan = memoise(form, partial(_plan, form, precision), "kv.kv_len")
+    extras = has_extras(form.scoring) or form.addend is not None
+    kernel = load_kernel("backward.differentiate", precision.acc_dtype, None, extras)
+    shapes = [] if form.addend is None else [f"scoring.{form.addend}.shape"]
+    find_plan = memoise(form, partial(_plan, form, precision), "kv.kv_len", *shapes)
 
     def run(call: BackwardCall) -> Results:
-        band, tiling, block_pitch, scratch, tasks, work = find_plan(call)
-        q, kv = call.q, call.kv
+        band, tiling, chains, dbias_shape, pitch, scratch, tasks, work = find_plan(call)
+        call = without_rest(call)
+        q, kv, scoring = call.q, call.kv, call.scoring
         places = (q, call.dq_out), (kv.k, call.dk_out), (kv.v, call.dv_out)
         dq, dk, dv = (_gradient(*place, precision, form) for place in places)
-        inputs = q, kv, call.scoring, band, tiling
-        forward = call.result, call.dout, call.lse, call.dlse
+        dbias = dbias_shape and begin_sums(call, dbias_shape)
+        inputs = q, kv, scoring, band, tiling, call.result, call.dout, call.lse
+        others = call.dlse, dq, dk, dv, dbias, dropping_of(scoring.dropout), chains
         for round_number in range(tiling.splits):
-            job = BackwardJob(*inputs, *forward, dq, dk, dv, block_pitch, round_number)
+            job = BackwardJob(*inputs, *others, pitch, round_number)
             launch(kernel, job, scratch, tasks, work)
-        return tuple(x.sums if x.rounded is None else x.rounded for x in (dq, dk, dv))
+        results = [x.sums if x.rounded is None else x.rounded for x in (dq, dk, dv)]
+        return (*results, finish_sums(call, dbias)) if dbias_shape else (*results,)
 
     return run
 
 
-def _plan(form: BackwardCall, precision: Precision, band: Band, kv_len: int) -> _Plan:
-    batch, q_heads, q_len, head_dim = form.q.shape
-    tiling = _tiling(form, precision, band.width, kv_len)
-    block_pitch = precision.pitch(tiling.rows)
-    scratch = _scratch(tiling, precision.panel, block_pitch)
-    tasks = batch * form.kv.kv_heads * tiling.splits
-    rows = batch * q_heads * q_len + tasks * precision.panel
+def _plan(
+    form: BackwardCall,
+    precision: Precision,
+    band: Band,
+    kv_len: int,
+    addend_shape: Shape | None = None,
+) -> _Plan:
+    (batch, q_heads, q_len, head_dim), kv_heads = form.q.shape, form.kv.kv_heads
+    chains, dbias_shape = Chains(batch, kv_heads), None
+    if addend_shape is not None:
+        chains, dbias_shape = plan_chains(form.q.shape, kv_heads, addend_shape)
+    count = chains.batch * chains.kv_heads
+    tiling = _tiling(form, precision, count, band.width, kv_len)
+    pitch, splits = precision.pitch(tiling.rows), tiling.splits
+    scratch = _scratch(tiling, precision.panel, pitch)
+    rows = batch * (q_heads * q_len + kv_heads * splits * precision.panel)
     width = 3 * head_dim + 2 * form.kv.value_dim + 32
-    work = rows * (band.width + 64) * width * precision.itemsize // 2
-    return _Plan(band, tiling, block_pitch, scratch, tasks, work / tiling.splits)
+    work = rows * (band.width + 64) * width * precision.itemsize // 2 / splits
+    return _Plan(
+        band, tiling, chains, dbias_shape, pitch, scratch, count * splits, work
+    )
 
 
-def _tiling(form: BackwardCall, precision: Precision, keys: int, kv_len: int) -> Tiling:
-    batch, q_heads, q_len, head_dim = form.q.shape
+def _tiling(
+    form: BackwardCall, precision: Precision, chains: int, keys: int, kv_len: int
+) -> Tiling:
+    _, q_heads, q_len, head_dim = form.q.shape
     kv_heads, value_dim = form.kv.kv_heads, form.kv.value_dim
-    heads, run = batch * kv_heads, q_heads // kv_heads * q_len
+    run = q_heads // kv_heads * q_len
     tiling = plan_tiling(precision, head_dim, value_dim, 0, 1, mask_floor(form.scoring))
     splits = max(
-        count_splits(heads, keys // _KEYS_PER_SPLIT),
-        min(ceil_div(FEWEST_TASKS, heads), ceil_div(kv_len, tiling.keys)),
+        count_splits(chains, keys // _KEYS_PER_SPLIT),
+        min(ceil_div(FEWEST_TASKS, chains), ceil_div(kv_len, tiling.keys)),
     )
     splits = min(splits, ceil_div(run, precision.panel))
     most = precision.fitting(head_dim + value_dim, precision.panel, _MOST_ROWS)
@@ -107,6 +132,7 @@ def _scratch(tiling: Tiling, panel: int, block_pitch: int) -> BackwardScratch:
         stops=rows,
         key_rows=keys,
         value_rows=keys,
+        dbias_rows=panel,
         query_rows=like_q,
         dout_rows=like_dout,
         queries=like_q,
@@ -117,10 +143,11 @@ def _scratch(tiling: Tiling, panel: int, block_pitch: int) -> BackwardScratch:
         weights=keys * block_pitch,
         dscores=keys * block_pitch,
         cap_gradients=keys * panel,
-        bias=tiling.tile_pitch * panel,
+        mask=tiling.tile_pitch * panel,
         zeros=tiling.key_pitch,
         staging=panel * max(tiling.key_pitch, tiling.value_pitch, tiling.tile_pitch),
         lse=rows,
         delta=rows,
         seeing=rows,
+        **extra_scratch(panel, tiling.tile_pitch),
     )

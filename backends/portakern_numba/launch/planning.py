@@ -7,8 +7,9 @@ of the additions, and so the bits of the result.
 from typing import NamedTuple
 
 from portakern._contract.calls import Scoring
+from portakern._contract.dropout import DRAWS, threshold
 from portakern._contract.dtypes import FLOATS, Array, acc_dtype, dtype_name
-from portakern_numba.jobs import CACHE_LINE, ITEMSIZE, Tiling
+from portakern_numba.jobs import CACHE_LINE, ITEMSIZE, Dropping, Tiling
 from portakern_numba.target import TARGET
 
 CORES = 64
@@ -68,6 +69,26 @@ def mask_floor(scoring: Scoring) -> float:
         return 0.0
     dtype = dtype_name(scoring.mask)
     return -float("inf") if dtype == "bool" else FLOATS[dtype].lowest
+
+
+def has_extras(scoring: Scoring) -> bool:
+    options = scoring.bias, scoring.alibi_slopes, scoring.dropout
+    return any(option is not None for option in options)
+
+
+def extra_scratch(rows: int, tile: int) -> dict[str, int]:
+    """Size what the extras need, for the rows whose scores exist at once."""
+    draws = rows * (tile + 2 * DRAWS)
+    return {
+        "bias": rows * tile,
+        "alibi": 2 * rows,
+        "draws": draws,
+        "counters": 2 * rows,
+    }
+
+
+def dropping_of(dropout: float | None) -> Dropping | None:
+    return Dropping(threshold(dropout), 1 / (1 - dropout)) if dropout else None
 
 
 def plan_tiling(

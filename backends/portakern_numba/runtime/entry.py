@@ -37,6 +37,7 @@ from portakern_numba.simd.compiler import (
     lower_function,
 )
 from portakern_numba.simd.fields import (
+    ABSENT,
     RANK,
     TENSOR,
     WORDS,
@@ -54,17 +55,20 @@ _OBJECTS = ADDRESS.as_pointer()
 _LONGEST_SCRATCH = 2**48
 
 
-def build_module(name: str, acc_dtype: str, stored: str, target: Target) -> Any:
+def build_module(
+    name: str, acc_dtype: str, stored: str, target: Target, extras: bool = False
+) -> Any:
     """Return the optimised LLVM module of a kernel, such as ``"rope.rotate"``."""
     module_name, function_name = name.split(".")
     source = importlib.import_module(f"portakern_numba.kernels.{module_name}")
     kernel = getattr(source, function_name)
     hints = typing.get_type_hints(kernel)
     job, scratch = (
-        job_type(hints["job"], acc_dtype),
+        job_type(hints["job"], acc_dtype, extras),
         scratch_type(hints["scratch"], acc_dtype, stored),
     )
-    if jobs.CONTROL_WORDS + word_count(job) + word_count(scratch) > jobs.BLOCK_WORDS:
+    words = jobs.CONTROL_WORDS + word_count(job) + word_count(scratch)
+    if words > jobs.BLOCK_WORDS:
         raise ValueError(f"the records of {name} do not fit in BLOCK_WORDS")
     with global_compiler_lock:
         lowered = lower_function(kernel, (job, scratch, types.int64), "noinline")
@@ -72,8 +76,8 @@ def build_module(name: str, acc_dtype: str, stored: str, target: Target) -> Any:
         run_task = _emit_run_task(entry, job, scratch, lowered)
         fill_block = _emit_fill_block(entry, job, scratch, run_task)
         _emit_unpack(entry, fill_block)
-        _emit_run_alone(entry, fill_block, run_task, target)
-        _emit_run_shared(entry, fill_block)
+        _emit_run_alone(entry, fill_block, words, run_task, target)
+        _emit_run_shared(entry, fill_block, words)
         return link_and_optimise(entry, [lowered.library], target)
 
 
@@ -160,8 +164,12 @@ def _unpack_value(builder: Any, kind: Any, value: Any, words: Any, none: Any) ->
             _unpack_array(builder, value, words)
         elif isinstance(kind, FieldsType):
             for index, (_, field, offset) in enumerate(kind.layout()):
-                item = _item(builder, value, index)
-                _unpack_value(builder, field, item, _word(builder, words, offset), none)
+                if field != ABSENT:
+                    item, at = (
+                        _item(builder, value, index),
+                        _word(builder, words, offset),
+                    )
+                    _unpack_value(builder, field, item, at, none)
         elif isinstance(kind, types.Float):
             double = call_llvm(builder, "PyFloat_AsDouble", FLOATS["float64"], value)
             builder.store(builder.bitcast(double, WORD), words)
@@ -238,11 +246,11 @@ def _emit_unpack(module: Any, fill_block: Any) -> None:
 
 
 @contextmanager
-def _launching(builder: Any, fill_block: Any) -> Iterator[tuple[Any, Any]]:
+def _launching(builder: Any, fill_block: Any, words: int) -> Iterator[tuple[Any, Any]]:
     """Emit a built-in around code that is given a filled block and scratch memory."""
-    block = builder.alloca(WORD, jobs.BLOCK_WORDS)
+    block = builder.alloca(WORD, words)
     block.align = jobs.CACHE_LINE
-    cgutils.memset(builder, block, WORD(8 * jobs.BLOCK_WORDS), 0)
+    cgutils.memset(builder, block, WORD(8 * words), 0)
     size = builder.add(_filled(builder, fill_block, block), WORD(jobs.CACHE_LINE))
     memory = call_llvm(builder, "malloc", ADDRESS, size)
     with builder.if_then(cgutils.is_null(builder, memory)):
@@ -255,10 +263,10 @@ def _launching(builder: Any, fill_block: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _emit_run_alone(
-    module: Any, fill_block: Any, run_task: Any, target: Target
+    module: Any, fill_block: Any, words: int, run_task: Any, target: Target
 ) -> None:
     builder, _ = _begin(module, "run_alone", ADDRESS, _OBJECTS, WORD)
-    with _launching(builder, fill_block) as (block, memory):
+    with _launching(builder, fill_block, words) as (block, memory):
         tasks = builder.load(_word(builder, block, jobs.TASKS))
         mode = emit_enter(builder, target)
         with cgutils.for_range(builder, tasks) as loop:
@@ -266,7 +274,7 @@ def _emit_run_alone(
         emit_leave(builder, target, mode)
 
 
-def _emit_run_shared(module: Any, fill_block: Any) -> None:
+def _emit_run_shared(module: Any, fill_block: Any, words: int) -> None:
     builder, (links, arguments, _) = _begin(
         module, "run_shared", ADDRESS, _OBJECTS, WORD
     )
@@ -275,7 +283,7 @@ def _emit_run_shared(module: Any, fill_block: Any) -> None:
     team = [
         _integer(builder, builder.load(_word(builder, arguments, i))) for i in (3, 4)
     ]
-    with _launching(builder, fill_block) as (block, memory):
+    with _launching(builder, fill_block, words) as (block, memory):
         thread = call_llvm(builder, "PyEval_SaveThread", ADDRESS)
         builder.call(lead, [block, memory, *team])
         call_llvm(builder, "PyEval_RestoreThread", ir.VoidType(), thread)

@@ -68,12 +68,15 @@ class Sharing(NamedTuple):
 
 
 @cache
-def load_kernel(name: str, acc_dtype: str, stored: str | None = None) -> Kernel:
+def load_kernel(
+    name: str, acc_dtype: str, stored: str | None = None, extras: bool = False
+) -> Kernel:
     """Return ``kernels.<name>``, which sums in `acc_dtype` and reads `stored`."""
     load_sharing()  # Now, so that nothing is left to fail between two launches.
     lead, _ = _load(Sharing._fields, "sharing")
     links = None, lead, MemoryError, _TOO_LARGE
-    addresses = _load(Kernel._fields, name, acc_dtype, stored or acc_dtype)
+    key = name, acc_dtype, stored or acc_dtype, *["extras"] * extras
+    addresses = _load(Kernel._fields, *key)
     return Kernel(*(builtin(name, address, links) for address in addresses))
 
 
@@ -176,6 +179,6 @@ def _compile(*key: str) -> bytes:
     if len(key) == 1:
         module = entry.build_plain(*key)
     else:
-        name, acc_dtype, stored = key
-        module = entry.build_module(name, acc_dtype, stored, TARGET)
+        name, acc_dtype, stored, *extras = key
+        module = entry.build_module(name, acc_dtype, stored, TARGET, bool(extras))
     return bytes(TARGET.machine().emit_object(module))

@@ -1,6 +1,6 @@
 """What the kernels are written in: Numba, extended with vectors and raw pointers."""
 
-from portakern_numba.simd.compiler import inline, routine
+from portakern_numba.simd.compiler import extra, inline, routine
 from portakern_numba.simd.exponential import exp, tanh
 from portakern_numba.simd.fields import Tensor, cancelled, stored_pointer
 from portakern_numba.simd.pointer import (
@@ -30,6 +30,7 @@ from portakern_numba.simd.vector import (
     fma,
     lane_numbers,
     lanes,
+    magnitude,
     maximum,
     minimum,
     select,
@@ -49,6 +50,7 @@ __all__ = [
     "cancelled",
     "doubled",
     "exp",
+    "extra",
     "fma",
     "inline",
     "itemsize",
@@ -58,6 +60,7 @@ __all__ = [
     "lanes",
     "load",
     "load_pairs",
+    "magnitude",
     "maximum",
     "minimum",
     "prefetch",

@@ -65,17 +65,35 @@ def routine(function: Function) -> Function:
     return _compiled(function, "noinline")
 
 
-def _compiled(function: Function, attribute: str) -> Function:
+def extra(function: Function) -> Function:
+    """Like `inline`, for a function of a job's extras: see `jobs`.
+
+    For a job without them it is not even typed, and returns its first argument.
+    """
+    return _compiled(function, "alwaysinline", needs_extras=True)
+
+
+def _compiled(
+    function: Function, attribute: str, needs_extras: bool = False
+) -> Function:
+    def is_skipped(arg_types: Sequence[Any]) -> bool:
+        return needs_extras and not any(getattr(x, "has_extras", 0) for x in arg_types)
+
+    def result_type(*args: Any) -> Any:
+        return args[0] if is_skipped(args) else specialise(*args).signature.return_type
+
     @cache
     def specialise(*arg_types: Any) -> Any:
         return lower_function(function, arg_types, attribute)
 
     def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        if is_skipped(sig.args):
+            return args[0]
         result = specialise(*sig.args)
         context.add_linking_libs([result.library])
         return call(builder, result, args)
 
-    _register(function, lambda *args: specialise(*args).signature.return_type, lower)
+    _register(function, result_type, lower)
     return function
 
 

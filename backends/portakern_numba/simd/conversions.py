@@ -9,6 +9,7 @@ from portakern_numba.simd.compiler import BYTE, INT32, WORD
 from portakern_numba.simd.vector import (
     FLOATS,
     constant,
+    emit_magnitude,
     emit_maximum,
     resize_float,
     shuffle,
@@ -21,6 +22,7 @@ STORED = {
     **FLOATS,
     "float16": _HALF_BITS,
     "bfloat16": _HALF_BITS,
+    "saturating float64": FLOATS["float64"],  # What is finite stays so in float32.
     "bool": BYTE,
     "int32": INT32,
     "int64": WORD,
@@ -29,6 +31,7 @@ STORED = {
 # float16 has 13 fewer bits of fraction than float32, and a bias that is less by 112.
 _FRACTION_GAP, _BIAS_GAP = 13, 112
 _FLOAT16_OVERFLOW, _FLOAT16_NORMAL = 2.0**16, 2.0**-14
+_FLOAT32_MAX = 2.0**128 - 2.0**104
 _FLOAT16_NAN, _UPPER = 0x7E00, -1 << 16
 _EXPONENT_BITS, _MAGNITUDE_BITS = 0x7F800000, 0x7FFFFFFF
 
@@ -48,7 +51,20 @@ def widen(builder: Any, raw: Any, stored: str, acc_dtype: str) -> Any:
         raw = builder.fpext(halves, _like(raw, FLOATS["float32"]))
     elif stored == "float16":
         raw = _widen_float16(builder, builder.zext(raw, _like(raw, INT32)))
+    elif (stored, acc_dtype) == ("saturating float64", "float32"):
+        raw = _saturate(builder, raw)
     return resize_float(builder, raw, result)
+
+
+def _saturate(builder: Any, doubles: Any) -> Any:
+    size, limit = emit_magnitude(builder, doubles), constant(doubles.type, _FLOAT32_MAX)
+    overflows = builder.and_(
+        builder.fcmp_ordered(">", size, limit),
+        builder.fcmp_ordered("<", size, constant(doubles.type, inf)),
+    )
+    is_negative = builder.fcmp_ordered("<", doubles, constant(doubles.type, 0.0))
+    limit = builder.select(is_negative, builder.fneg(limit), limit)
+    return builder.select(overflows, limit, doubles)
 
 
 def narrow(builder: Any, vector: Any, stored: str) -> Any:

@@ -9,6 +9,7 @@ from numba import types
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_getattr_generic
 
+from portakern_numba.jobs import EXTRAS
 from portakern_numba.simd.compiler import ADDRESS, WORD, Value, primitive
 from portakern_numba.simd.pointer import PointerType
 from portakern_numba.simd.vector import FLOATS, model_as, resize_float
@@ -17,6 +18,7 @@ Tensor: TypeAlias = Any
 """An array inside a kernel. Axes that it lacks, and axes of size 1, have stride 0."""
 
 RANK = 4
+ABSENT = types.none
 WORDS = WORD.as_pointer()
 
 
@@ -25,6 +27,11 @@ class FieldsType(types.Type):  # type: ignore[misc]
 
     def __init__(self, name: str, fields: dict[str, Any], stored: Any = None) -> None:
         self.fields, self.stored = fields, stored
+        self.has_extras = any(
+            getattr(kind, "has_extras", False) or (field in EXTRAS and kind != ABSENT)
+            for field, kind in fields.items()
+            if stored is None
+        )
         super().__init__(name)
 
     def layout(self) -> Iterator[tuple[str, Any, int]]:
@@ -54,10 +61,10 @@ TENSOR = FieldsType(
 def word_count(kind: Any) -> int:
     if isinstance(kind, FieldsType):
         return sum(map(word_count, kind.fields.values()))
-    return len(kind) if isinstance(kind, types.UniTuple) else 1
+    return len(kind) if isinstance(kind, types.UniTuple) else int(kind != ABSENT)
 
 
-def job_type(record: type, acc_dtype: str) -> FieldsType:
+def job_type(record: type, acc_dtype: str, extras: bool) -> FieldsType:
     def field_type(hint: Any) -> Any:
         hint = next(iter(typing.get_args(hint)), hint)  # X | None
         if hint is Any:
@@ -67,11 +74,16 @@ def job_type(record: type, acc_dtype: str) -> FieldsType:
             bool: types.boolean,
             float: getattr(types, acc_dtype),
         }
-        return plain[hint] if hint in plain else job_type(hint, acc_dtype)
+        return plain[hint] if hint in plain else job_type(hint, acc_dtype, extras)
 
     hints = typing.get_type_hints(record)
-    fields = {name: field_type(hint) for name, hint in hints.items()}
-    return FieldsType(f"{record.__name__}({acc_dtype})", fields)
+    fields = {
+        name: field_type(hint) if extras or name not in EXTRAS else ABSENT
+        for name, hint in hints.items()
+    }
+    # Types of one name are equal, so both builds share the code for other records.
+    words = sum(map(word_count, fields.values()))
+    return FieldsType(f"{record.__name__}({acc_dtype}, {words})", fields)
 
 
 def scratch_type(record: type, acc_dtype: str, stored: str) -> FieldsType:
@@ -94,7 +106,8 @@ class _FieldTyping(AttributeTemplate):  # type: ignore[misc]
     key = FieldsType
 
     def generic_resolve(self, record: FieldsType, name: str) -> Any:
-        return record.fields.get(name)
+        kind = record.fields.get(name)
+        return None if kind == ABSENT else kind
 
 
 def _read_field(context: Any, builder: Any, record: Any, words: Any, name: str) -> Any:

@@ -199,6 +199,15 @@ def sqrt(builder: Any, x: Value) -> Any:
     return call_llvm(builder, f"llvm.sqrt.{suffix(x.ir.type)}", x.ir.type, x.ir)
 
 
+def emit_magnitude(builder: Any, x: Any) -> Any:
+    return call_llvm(builder, f"llvm.fabs.{suffix(x.type)}", x.type, x)
+
+
+@primitive(vector_like)
+def magnitude(builder: Any, x: Value) -> Any:
+    return emit_magnitude(builder, x.ir)
+
+
 @primitive(vector_like)
 def select(builder: Any, mask: Value, chosen: Value, otherwise: Value) -> Any:
     return builder.select(

@@ -30,6 +30,7 @@ DECODE = [
     Shape((1,), 6, 2, 1, 1031, 48),  # split keys
 ]
 OPTIONS = ("plain", "sliding-window", "boolean-mask", "query-mask", "everything")
+OPTIONS += "pair-bias", "key-bias", "all-added", "training"
 LAYOUTS = ("bhsd", "bshd")
 VIEWS = ("contiguous", "reversed", "stepped", "odd-strides")
 

@@ -19,7 +19,7 @@ LENGTHS += [(1, 1, 1, 2**64 + 1), (1, -1, 1, 1), (2**48,) * 4]
 def test_every_kind_of_launch_refuses_impossible_lengths(lengths, work):
     parts, out = np.ones((2, 1, 1, 1), np.float32), np.zeros((1, 1, 1, 1), np.float32)
     kernel = load_kernel("merge.merge", "float32")
-    job = MergeJob(parts, parts[..., 0], None, out, None, 2)
+    job = MergeJob(parts, np.zeros((2, 1, 1, 2), np.float32), None, out, None, 2)
     with pytest.raises(MemoryError):
         team.launch(kernel, job, MergeScratch(*lengths), 1, work)
     assert out == 0

@@ -1,0 +1,97 @@
+"""Read a region of the mask and of the bias, and lay each out as the scores are."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Any, NamedTuple
+
+from portakern_numba.kernels.blocks import Region, list_rows, part_of
+from portakern_numba.kernels.rows import read_rows, read_saturating
+from portakern_numba.kernels.tile import cut, panel_width, transpose
+from portakern_numba.simd import (
+    Pointer,
+    Tensor,
+    any_lane,
+    extra,
+    inline,
+    lane_numbers,
+    lanes,
+    load,
+    routine,
+)
+from portakern_numba.simd.matrices import Matrix
+
+# What an addend does to a region. A padding mask does nothing to most.
+NOTHING, ADDS, HIDES_ALL = range(3)
+
+
+class Addend(NamedTuple):
+    effect: int
+    values: Matrix  # if the effect is `ADDS`
+
+
+class Addends(NamedTuple):
+    mask: Addend
+    bias: Addend
+    hide_all: bool
+
+
+@inline
+def read_addends(job: Any, scratch: Any, region: Region) -> Addends:
+    floor = job.tiling.mask_floor
+    mask = _read_mask(job.scoring.mask, scratch.mask, floor, job, scratch, region)
+    unbiased = Addends(mask, Addend(NOTHING, mask.values), mask.effect == HIDES_ALL)
+    return _with_bias(unbiased, job, scratch, region)
+
+
+@extra
+def _with_bias(addends: Addends, job: Any, scratch: Any, region: Region) -> Addends:
+    if addends.hide_all:
+        return addends
+    bias = _read_bias(job.scoring.bias, scratch.bias, -inf, job, scratch, region)
+    return Addends(addends.mask, bias, bias.effect == HIDES_ALL)
+
+
+def _reader(read: Callable[..., None]) -> Callable[..., Addend]:
+    def read_addend(
+        tensor: Tensor,
+        target: Pointer,
+        floor: float,
+        job: Any,
+        scratch: Any,
+        region: Region,
+    ) -> Addend:
+        block, first, count, keys_in_lanes, _ = region
+        values, pitch = Matrix(target, panel_width(target)), job.tiling.tile_pitch
+        if not (tensor.address and count):
+            return Addend(NOTHING if count else HIDES_ALL, values)
+        # Rows that it repeats are read once.
+        if not (tensor.strides[2] or (tensor.strides[1] and block.group > 1)):
+            block, pitch = part_of(block, 0, 1), 0
+        rows = Matrix(target if keys_in_lanes else scratch.staging, pitch)
+        list_rows(scratch.addresses, tensor, block, first)
+        read(rows, tensor, scratch.addresses, block.rows, count)
+        effect = _effect_of(rows, block.rows, count, floor)
+        if keys_in_lanes:
+            values = rows
+        elif effect == ADDS:
+            transpose(values, rows, region.block.rows, count)
+        return Addend(effect, values)
+
+    return routine(read_addend)
+
+
+_read_mask, _read_bias = _reader(read_rows), _reader(read_saturating)
+
+
+@inline
+def _effect_of(addend: Matrix, rows: int, count: int, floor: float) -> int:
+    shows = changes = False
+    for key in range(0, count, lanes(addend.data)):
+        inside = lane_numbers(addend.data) < count - key
+        for row in range(rows):
+            values = load(cut(addend, row, key).data)
+            shows |= any_lane(inside & ~(values <= floor))  # NaN does not hide.
+            changes |= any_lane(inside & (values != 0.0))
+            if shows and changes:
+                return ADDS
+    return NOTHING if shows else HIDES_ALL

@@ -1,0 +1,58 @@
+"""Drop weights by the contract's pattern, in a panel that has a row to each lane."""
+
+from typing import Any
+
+from portakern._contract.dropout import DRAWS
+from portakern_numba.kernels.blocks import Region, next_row
+from portakern_numba.kernels.rows import locate, read_index
+from portakern_numba.kernels.tile import cut, panel_width
+from portakern_numba.simd import Tensor, Vector, extra, lanes, load, select, store
+from portakern_numba.simd.matrices import Matrix
+from portakern_numba.simd.philox import store_draws
+
+
+@extra
+def draw(draws: Matrix, job: Any, scratch: Any, region: Region) -> Matrix:
+    """Return a region's draws, which begin a few rows into `draws`."""
+    if not job.dropping.factor:
+        return draws
+    scoring, panel, origin = job.scoring, region.block, job.scoring.origin
+    queries, heads = scratch.counters, scratch.counters + panel_width(draws.data)
+    query, member = divmod(panel.first, panel.group)
+    for row in range(panel.rows):
+        queries[row] = origin.first_query + query
+        heads[row] = origin.first_head + panel.kv_head * panel.group + member
+        query, member = next_row(panel, query, member)
+
+    seed, seeds = scoring.seed, scoring.seeds
+    if seeds.address:
+        seed = read_index(seeds, locate(seeds, panel.batch, 0, 0), heads)
+        if seeds.itemsize == 4:
+            seed &= 2**32 - 1
+    rows: Tensor = scoring.batch_rows
+    batch = read_index(rows, locate(rows, panel.batch, 0, 0), heads)
+    first, skipped = divmod(origin.first_key + region.first, DRAWS)
+    for lane in range(0, panel.rows, lanes(draws.data)):
+        for key in range(0, skipped + region.keys, DRAWS):
+            counter = first + key // DRAWS, queries + lane, heads + lane, batch
+            store_draws(cut(draws, key, lane), counter, seed)
+    return cut(draws, skipped, 0)
+
+
+@extra
+def dropped(values: Vector, job: Any, draws: Matrix, key: int, lane: int) -> Vector:
+    """Apply dropout to a vector of weights, or of their gradients."""
+    threshold, factor = job.dropping.threshold, job.dropping.factor
+    if not factor:
+        return values
+    return values * select(load(cut(draws, key, lane).data) < threshold, 0.0, factor)
+
+
+@extra
+def drop_weights(weights: Matrix, job: Any, scratch: Any, region: Region) -> None:
+    if job.dropping.factor:
+        draws = draw(Matrix(scratch.draws, weights.pitch), job, scratch, region)
+        for lane in range(0, region.block.rows, lanes(weights.data)):
+            for key in range(region.keys):
+                at = cut(weights, key, lane).data
+                store(at, dropped(load(at), job, draws, key, lane))
