@@ -14,6 +14,18 @@ from portakern._contract.fields import replace
 from portakern._dispatch import Route
 from portakern._libraries.base import Library
 
+# Beside q, k and v, attention's rule leads to these. Each addend has its own flag.
+_ADDENDS = {"bias": "return_dbias", "mask": "return_dmask"}
+_EXTRAS = (*_ADDENDS, "sinks")
+
+
+def learnt_slopes() -> TypeError:
+    return TypeError(
+        "alibi_slopes must be constants, got an array whose gradient is asked for; "
+        "pass it through detach() or jax.lax.stop_gradient, or to learn the slopes, "
+        "pass -slopes[:, None, None] * distances as bias="
+    )
+
 
 class Pullback(NamedTuple):
     """The backward pass of one call. It knows arrays only by the names of fields."""
@@ -26,12 +38,14 @@ class Pullback(NamedTuple):
 
     def _rule(self, call: Call) -> BackwardRule | None:
         rule = call.backward_rule
-        return rule if rule and {*self.wanted} <= {*rule.fields, "sinks"} else None
+        return rule if rule and {*self.wanted} <= {*rule.fields, *_EXTRAS} else None
 
     def to_save(
         self, arrays: dict[str, Array], results: Results
     ) -> tuple[dict[str, Array], Results]:
         """Pick what the backward pass reads. The caller may overwrite the rest."""
+        if "alibi_slopes" in self.wanted:
+            raise learnt_slopes()
         if (rule := self._rule(self.blank)) is None:
             return arrays, ()
         if rule.linear:
@@ -45,11 +59,20 @@ class Pullback(NamedTuple):
         call = replace(self.blank, **arrays)
         if (rule := self._rule(call)) is None:
             return self._by_array_code(call, [arrays[n] for n in self.wanted], douts)
-        computed = self.library.prepare(self.backend)(rule.build(results, douts))
-        gradients = dict(zip(rule.fields, computed, strict=True))
+        backward, gradients = rule.build(results, douts), {}
+        for name in [name for name in _ADDENDS if name in self.wanted]:
+            *computed, summed = self._run(replace(backward, **{_ADDENDS[name]: True}))
+            dtype = arrays[name].dtype
+            gradients[name] = self.library.xp.astype(summed, dtype, copy=False)
+        if not gradients:
+            computed = [*self._run(backward)]
+        gradients.update(zip(rule.fields, computed, strict=True))
         if "sinks" in self.wanted:
             gradients["sinks"] = self._of_sinks(arrays["sinks"], *results, *douts)
         return {name: gradients[name] for name in self.wanted}
+
+    def _run(self, call: Call) -> Results:
+        return self.library.prepare(self.backend)(call)
 
     def _of_sinks(
         self, sinks: Array, out: Array, lse: Array, dout: Array, dlse: Array

@@ -8,11 +8,11 @@ import array_api_compat.torch
 import torch
 from torch.compiler import is_exporting
 
-from portakern._contract.calls import Call, Results
+from portakern._contract.calls import Call, Results, RopeCall
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import arrays_of, complete
 from portakern._dispatch import Route
-from portakern._libraries.gradients import Pullback
+from portakern._libraries.gradients import Pullback, learnt_slopes
 from portakern._libraries.torch.autocast import without_autocast
 from portakern._libraries.torch.eager import (
     EagerTorch,
@@ -27,6 +27,9 @@ class TorchLibrary(EagerTorch):
     saves_inputs = True
 
     def run(self, route: Route, call: Call) -> Results:
+        slopes = None if isinstance(call, RopeCall) else call.scoring.alibi_slopes
+        if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+            raise learnt_slopes()
         # Transforms come first: in forward mode, the operator would give no tangent.
         if is_transforming() or not (is_tracing() or _is_recorded(call)):
             return super().run(route, call)

@@ -213,3 +213,17 @@ def test_out_is_refused(rng):
     x = jnp.asarray(normal(rng, (3, 8)))
     with pytest.raises(TypeError, match="JAX arrays are immutable"):
         pk.attention(x, x, x, out=x)
+
+
+@pytest.mark.parametrize("backend", [None, "portable"])
+@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_learnt_slopes_are_refused_and_not_dropped(transform, backend):
+    def loss(x, slopes, hold=lambda x: x):
+        return pk.attention(x, x, x, alibi_slopes=hold(slopes), backend=backend).sum()
+
+    inputs = jnp.ones((2, 3, 4)), jnp.ones(2)
+    with pytest.raises(TypeError, match=r"stop_gradient.*bias="):
+        transform(jax.grad(loss, 1))(*inputs)
+    held = partial(loss, hold=jax.lax.stop_gradient)
+    assert not transform(jax.grad(held, (0, 1)))(*inputs)[1].any()
+    assert jax.grad(jax.checkpoint(transform(loss)))(*inputs).any()

@@ -97,6 +97,16 @@ def test_a_learnt_scale_is_refused_and_not_dropped(rng):
         pk.attention(*tensors(qkv(rng)), scale=scale)
 
 
+@pytest.mark.parametrize("backend", [None, "portable"])
+def test_learnt_slopes_are_refused_and_not_dropped(backend):
+    x, slopes = torch.ones(2, 3, 4), torch.ones(2, requires_grad=True)
+    with pytest.raises(TypeError, match=r"detach.*bias="):
+        pk.attention(x, x, x, alibi_slopes=slopes, backend=backend)
+    with torch.no_grad():
+        out = pk.attention(x, x, x, alibi_slopes=slopes, backend=backend)
+    torch.testing.assert_close(out, x)
+
+
 def test_learnt_positions_are_refused_and_not_dropped():
     with pytest.raises(TypeError, match="positions must be constant"):
         pk.rope_tables(torch.ones(3, requires_grad=True), 8)
