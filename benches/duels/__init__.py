@@ -4,7 +4,17 @@ Only portakern's public API may be used here, so that earlier releases can run t
 To add one, write a function that builds its `Sides`, and list it in a `DUELS`.
 """
 
-from benches.duels import array_options, growing_cache, jax_jit
+from benches.duels import (
+    alibi,
+    array_options,
+    dropout,
+    growing_cache,
+    jax_jit,
+    pair_bias,
+)
 
-_DUELS = *array_options.DUELS, *growing_cache.DUELS, *jax_jit.DUELS
+_DUELS = [
+    *(*pair_bias.DUELS, *dropout.DUELS, *alibi.DUELS),
+    *(*array_options.DUELS, *growing_cache.DUELS, *jax_jit.DUELS),
+]
 BY_NAME = {duel.name: duel for duel in _DUELS}

@@ -8,20 +8,23 @@ from benches.harness.timing import Turn, one_turn
 from benches.harness.workload import Array, Workload
 from benches.peers.base import to_numpy
 
+Results = Callable[[], list[Array]]
+
 
 class Side(NamedTuple):
-    results: Callable[[], list[Array]]  # to be checked; this also warms the side up
+    results: Results  # to be checked; this also warms the side up
     turn: Turn
+    reference: Results | None = None  # for a yardstick whose results are not ours
 
     @classmethod
-    def of(cls, call: Callable[[], object]) -> "Side":
-        return cls(lambda: to_numpy(call()), partial(one_turn, call))
+    def of(cls, call: Callable[[], object], reference: Results | None = None) -> "Side":
+        return cls(lambda: to_numpy(call()), partial(one_turn, call), reference)
 
 
 class Sides(NamedTuple):
     ours: Side
     yardsticks: dict[str, Side]  # The fastest counts.
-    reference: Callable[[], list[Array]]  # the right results, found without portakern
+    reference: Results  # the right results, by the plain formula
 
 
 class Duel(NamedTuple):

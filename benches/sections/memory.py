@@ -1,13 +1,11 @@
 """Peak resident memory beyond a call's inputs and results. It needs Linux."""
 
 import json
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
-from benches.harness import fresh
+from benches.harness import fresh, resident
 from benches.harness.section import Row, Settings
 from benches.harness.workload import Workload
 from benches.sections.scaling import lengthen
@@ -43,17 +41,12 @@ def run(settings: Settings) -> Iterator[Row]:
         work, limit = CASES[name]
         # Fill the disk cache, lest the new process count a compiler's memory.
         work.bind(work.make_inputs(), settings.backend)()
-        # With this threshold the C library hands freed blocks straight back, so a
-        # call cannot hide its own in memory that was already resident.
-        sizes = fresh.measure(
-            __name__, work, settings.backend, MALLOC_MMAP_THRESHOLD_="65536"
-        )
+        sizes = fresh.measure(__name__, work, settings.backend, **resident.ENVIRONMENT)
         yield {"name": name, "shape": str(work), "target": limit} | sizes
+    # Not at the top, where it would load PyTorch into the other cases' processes.
+    from benches.sections import training_memory
 
-
-def _resident(field: str) -> int:
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
+    yield from training_memory.run(settings)
 
 
 def _measure(work: Workload, backend: str) -> dict[str, int]:
@@ -61,17 +54,7 @@ def _measure(work: Workload, backend: str) -> dict[str, int]:
     small = replace(work, q_len=64, kv_len=256, top_k=min(work.top_k, 64))
     small.bind(small.make_inputs(), backend)()
     inputs = work.make_inputs()
-    call = work.bind(inputs, backend)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _resident("VmRSS")
-    results = call()
-    growth = _resident("VmHWM") - before
-    kept = sum(x.nbytes for x in (results if isinstance(results, tuple) else [results]))
-    return {
-        "inputs": sum(array.nbytes for array in inputs.values()),
-        "results": kept,
-        "extra": max(growth - kept, 0),
-    }
+    return resident.measure(work.bind(inputs, backend), inputs.values())
 
 
 if __name__ == "__main__":

@@ -17,9 +17,11 @@ def measure(duel: Duel, settings: Settings) -> Row:
         sides |= yardsticks
     for name, side in sides.items():
         leniency = 1 if name == OURS else PEER_LENIENCY
-        check(name, duel.work, side.results(), expected, leniency)
+        wanted = side.reference() if side.reference else expected
+        check(name, duel.work, side.results(), wanted, leniency)
     turns = {name: side.turn for name, side in sides.items()}
-    samples = alternate(turns, settings.effort.in_short_turns())
+    effort, is_decoding = settings.effort, duel.work.q_len == 1
+    samples = alternate(turns, effort.in_short_turns() if is_decoding else effort)
     timings = {name: Timing.of(times) for name, times in samples.items()}
     about = {"name": duel.name, "shape": str(duel.work), "target": duel.target}
     return about | compare(timings.pop(OURS), timings)

@@ -12,7 +12,7 @@ import pytest
 import portakern as pk
 from benches import __main__ as harness
 from benches import duels
-from benches.duels import growing_cache
+from benches.duels import growing_cache, pair_bias
 from benches.harness import fresh, race, timing
 from benches.harness.checking import WrongResultError
 from benches.harness.section import Settings
@@ -27,6 +27,7 @@ from benches.sections import (
     scaling,
     sweep,
     targets,
+    training_memory,
     workloads,
 )
 
@@ -54,6 +55,14 @@ def _no_pauses(monkeypatch):
     monkeypatch.setattr(timing, "_LONGEST_PAUSE", 0)
 
 
+@pytest.fixture(autouse=True)
+def _small_duels(monkeypatch):
+    for name, duel in duels.BY_NAME.items():
+        if duel.work.q_len > 1:
+            monkeypatch.setitem(duels.BY_NAME, name, small(duel))
+    monkeypatch.setattr(pair_bias, "_CHUNK_ROWS", 1)
+
+
 def test_every_kind_of_sweep_point_agrees_with_its_peers():
     points = sweep.points()
     assert len({point.name for point in points}) == len(points)
@@ -70,6 +79,8 @@ def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(scaling, "SERIES", {"dense": shrink(scaling.SERIES["dense"])})
     monkeypatch.setattr(agreement, "LARGE_INDEXER", shrink(memory.LARGE_INDEXER))
     monkeypatch.setattr(memory, "CASES", {"small": (scaling.SERIES["dense"], 64e6)})
+    monkeypatch.setattr(training_memory, "WORK", shrink(training_memory.WORK))
+    monkeypatch.setattr(training_memory, "PEERS", {"SDPA": pair_bias.SDPA})
     path = tmp_path / "cpu.json"
     sections = ["targets", "workloads", "sweep", "scaling", "agreement", "memory"]
     harness.main(["--quick", f"--json={path}", *(f"-s{name}" for name in sections)])
@@ -80,6 +91,9 @@ def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):
     assert len(results["targets"]) == len(targets.CASES)
     assert [row["name"] for row in results["workloads"]] == list(duels.BY_NAME)
     assert all(row["speedup"] > 0 for row in results["workloads"])
+    _, ours, sdpa = results["memory"]
+    assert (ours["target"], sdpa["target"]) == (200e6, None)
+    assert ours["results"] == sdpa["results"] == 4 * (4 * 2 * 4 * 40 * 16 + 4 * 40 * 40)
     assert results["startup"][0]["loaded"] == []
     assert results["agreement"][0]["same_keys"] == 1
     report.main([str(path)])
@@ -110,11 +124,31 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
 
 @pytest.mark.parametrize("name", duels.BY_NAME)
 def test_a_wrong_workload_is_never_timed(name, monkeypatch):
-    operation = duels.BY_NAME[name].work.operation
+    operation = duels.BY_NAME[name].work.operation.removesuffix("_backward")
     right = getattr(pk, operation)
     monkeypatch.setattr(
         pk, operation, lambda *a, **options: right(*a, **options) * 1.01
     )
+    with pytest.raises(WrongResultError, match="portakern"):
+        workloads.measure(duels.BY_NAME[name], ONCE)
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("pair bias and mask", "mask"),
+        ("pair bias and mask", "bias"),
+        ("dropout 0.1, its cost", "dropout"),
+        ("causal ALiBi", "alibi_slopes"),
+    ],
+)
+def test_a_workload_that_ignores_its_option_is_never_timed(name, option, monkeypatch):
+    right = pk.attention
+
+    def careless(*arrays, **options):
+        return right(*arrays, **{x: options[x] for x in options.keys() - {option}})
+
+    monkeypatch.setattr(pk, "attention", careless)
     with pytest.raises(WrongResultError, match="portakern"):
         workloads.measure(duels.BY_NAME[name], ONCE)
 
@@ -180,15 +214,25 @@ def alter(folder, code):
         file.write(code)
 
 
+WITHOUT_SOME_CALLS = """
+del sparse_attention
+def attention(*arrays, _attention=attention, **options):
+    if "alibi_slopes" in options:
+        raise TypeError("unexpected keyword")
+    return _attention(*arrays, **options)
+"""
+
+
 def test_every_case_is_timed_beside_another_release(copy, capsys):
-    alter(copy, "del sparse_attention")
+    alter(copy, WITHOUT_SOME_CALLS)
+    refused = ("sparse", "causal ALiBi")
     release.main([str(copy), "--quick"])
     lines = capsys.readouterr().out.splitlines()
     assert lines[:2] == [f"now: {fresh.ROOT}", f"then: {copy}"]
     names = [*(case.name for case in targets.CASES), *duels.BY_NAME]
     for name, line in zip(names, lines[3:], strict=True):
         assert line.startswith(name)
-        assert ("refused then" if name.startswith("sparse") else "x ±") in line
+        assert ("refused then" if name.startswith(refused) else "x ±") in line
 
 
 def test_a_release_with_wrong_results_is_never_timed(copy):
