@@ -22,18 +22,7 @@ from portakern._contract.key_range import Band
 Floats: TypeAlias = Annotated[Any, "acc_dtype"]
 Words: TypeAlias = Annotated[Any, "int64"]
 
-EXTRAS = frozenset(
-    [
-        "bias",
-        "alibi_slopes",
-        "dropout",
-        "seed",
-        "seeds",
-        "batch_rows",
-        "dropping",
-        "dbias",
-    ]
-)
+EXTRAS = "softcap bias alibi_slopes dropout seed seeds batch_rows dropping dbias"
 
 # A launch's *block* holds these control words, then the job, then the offsets of the
 # scratch arrays. Words that threads write often have a cache line to themselves.

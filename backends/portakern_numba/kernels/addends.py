@@ -4,21 +4,29 @@ from collections.abc import Callable
 from math import inf
 from typing import Any, NamedTuple
 
-from portakern_numba.kernels.blocks import Region, list_rows, part_of
+from portakern_numba.kernels.blocks import (
+    Region,
+    list_rows,
+    listed,
+    padded_rows,
+    part_of,
+)
 from portakern_numba.kernels.rows import read_rows, read_saturating
-from portakern_numba.kernels.tile import cut, panel_width, transpose
+from portakern_numba.kernels.tile import panel_width, transpose
 from portakern_numba.simd import (
     Pointer,
     Tensor,
     any_lane,
     extra,
     inline,
+    itemsize,
     lane_numbers,
     lanes,
     load,
+    rebase,
     routine,
 )
-from portakern_numba.simd.matrices import Matrix
+from portakern_numba.simd.matrices import Matrix, Rows
 
 # What an addend does to a region. A padding mask does nothing to most.
 NOTHING, ADDS, HIDES_ALL = range(3)
@@ -26,7 +34,7 @@ NOTHING, ADDS, HIDES_ALL = range(3)
 
 class Addend(NamedTuple):
     effect: int
-    values: Matrix  # if the effect is `ADDS`
+    values: Matrix  # if the effect is `ADDS`; with no pitch, one row serves for all
 
 
 class Addends(NamedTuple):
@@ -67,14 +75,20 @@ def _reader(read: Callable[..., None]) -> Callable[..., Addend]:
         # Rows that it repeats are read once.
         if not (tensor.strides[2] or (tensor.strides[1] and block.group > 1)):
             block, pitch = part_of(block, 0, 1), 0
-        rows = Matrix(target if keys_in_lanes else scratch.staging, pitch)
-        list_rows(scratch.addresses, tensor, block, first)
-        read(rows, tensor, scratch.addresses, block.rows, count)
-        effect = _effect_of(rows, block.rows, count, floor)
-        if keys_in_lanes:
+        addresses = scratch.addresses
+        list_rows(addresses, tensor, block, first)
+        turns = pitch != 0 and not keys_in_lanes
+        rows = Matrix(scratch.staging if turns else target, pitch)
+        # Whole vectors of the right type are transposed from where they lie.
+        is_ready = tensor.itemsize == tensor.step == itemsize(target)
+        if not (turns and is_ready and count % lanes(target) == 0):
+            read(rows, tensor, addresses, block.rows, count)
+            listed(addresses, rows, block.rows)
+        effect = _effect_of(Rows(target, addresses), block.rows, count, floor)
+        if not turns:
             values = rows
         elif effect == ADDS:
-            transpose(values, rows, region.block.rows, count)
+            transpose(values, padded_rows(scratch, block.rows), block.rows, count)
         return Addend(effect, values)
 
     return routine(read_addend)
@@ -84,12 +98,12 @@ _read_mask, _read_bias = _reader(read_rows), _reader(read_saturating)
 
 
 @inline
-def _effect_of(addend: Matrix, rows: int, count: int, floor: float) -> int:
+def _effect_of(addend: Rows, rows: int, count: int, floor: float) -> int:
     shows = changes = False
-    for key in range(0, count, lanes(addend.data)):
-        inside = lane_numbers(addend.data) < count - key
+    for key in range(0, count, lanes(addend.like)):
+        inside = lane_numbers(addend.like) < count - key
         for row in range(rows):
-            values = load(cut(addend, row, key).data)
+            values = load(rebase(addend.like, addend.addresses[row]) + key)
             shows |= any_lane(inside & ~(values <= floor))  # NaN does not hide.
             changes |= any_lane(inside & (values != 0.0))
             if shows and changes:

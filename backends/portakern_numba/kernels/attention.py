@@ -14,6 +14,7 @@ from portakern_numba.kernels.blocks import (
     Region,
     later_head,
     list_rows,
+    padded_rows,
     part_of,
 )
 from portakern_numba.kernels.dropout import drop_weights
@@ -29,6 +30,7 @@ from portakern_numba.kernels.softmax import (
 from portakern_numba.kernels.tasks import Task, in_out, list_tile, plan_task
 from portakern_numba.kernels.tile import (
     fill,
+    is_finite,
     panel_at,
     panel_width,
     prefetching_product,
@@ -38,11 +40,9 @@ from portakern_numba.kernels.tile import (
 )
 from portakern_numba.simd import (
     Pointer,
-    address_of,
     cancelled,
     doubled,
     inline,
-    lanes,
 )
 from portakern_numba.simd.matrices import Columns, Matrix, Rows
 from portakern_numba.simd.prefetching import Upcoming
@@ -98,7 +98,7 @@ def _begin(job: AttentionJob, scratch: AttentionScratch, block: Block) -> None:
         list_rows(addresses, q, panel, 0)
         if not holds_vectors(q, queries.data):
             stage_rows(staging, q, addresses, panel.rows)
-        transpose(queries, _padded(scratch, panel.rows), panel.rows, q.width)
+        transpose(queries, padded_rows(scratch, panel.rows), panel.rows, q.width)
         scale(doubled(queries.data), q.width * width, job.scoring.scale)
         result = panel_at(scratch.result, row, tiling.value_pitch)
         fill(doubled(result.data), job.kv.v.width * width, 0.0)
@@ -115,18 +115,10 @@ def _finish(job: AttentionJob, scratch: AttentionScratch, block: Block) -> None:
         normalise_panel(result, scratch, panel, out.width)
         list_rows(addresses, out, panel, 0)
         if holds_vectors(out, result.data):
-            transpose(_padded(scratch, panel.rows), result, out.width, panel.rows)
+            transpose(padded_rows(scratch, panel.rows), result, out.width, panel.rows)
         else:
             transpose(staging, result, out.width, panel.rows)
             write_rows(out, addresses, staging, panel.rows)
-
-
-@inline
-def _padded(scratch: AttentionScratch, rows: int) -> Rows:
-    """Fill up the listed rows to whole vectors, with a row of scratch."""
-    for row in range(rows, rows + -rows % lanes(scratch.staging)):
-        scratch.addresses[row] = address_of(scratch.staging)
-    return Rows(scratch.staging, scratch.addresses)
 
 
 @inline
@@ -168,6 +160,7 @@ def _attend_tile(
     # The first panel prefetches the rows of k and v that are read next. In a head's
     # last tile, the second prefetches those of q and out.
     is_last = upcoming.first <= tile.first or upcoming.keys == 0
+    finite = False
     for row in range(0, block.rows, width):
         if row == 0:
             keys = rows_of(job.kv.k, upcoming.key_rows, upcoming.keys)
@@ -181,7 +174,8 @@ def _attend_tile(
                 rows_of(job.q, scratch.query_rows, rows),
                 rows_of(job.out, scratch.out_rows, rows),
             )
-        _attend_panel(job, scratch, part_of(block, row, width), tile, ahead)
+        panel = part_of(block, row, width)
+        finite = _attend_panel(job, scratch, panel, tile, ahead, finite)
 
 
 @inline
@@ -191,8 +185,9 @@ def _attend_panel(
     panel: Block,
     tile: _Tile,
     ahead: tuple[Upcoming, Upcoming],
-) -> None:
-    """Add a tile of keys to a panel's sums."""
+    finite: bool,
+) -> bool:
+    """Add a tile to a panel's sums. `finite`, passed on, says that its values are."""
     first, stop = tile.first, tile.first + tile.keys
     if not tile.in_range:
         first, stop = seen_by_any(scratch, panel, first, stop)
@@ -200,7 +195,7 @@ def _attend_panel(
     region = Region(panel, first, count, False, tile.in_range)
     addends = read_addends(job, scratch, region)
     if addends.hide_all:
-        return
+        return finite
     scores = Matrix(scratch.scores, panel_width(scratch.scores))
     queries = panel_at(scratch.queries, panel.scratch_row, job.tiling.key_pitch)
     result = panel_at(scratch.result, panel.scratch_row, job.tiling.value_pitch)
@@ -210,8 +205,13 @@ def _attend_panel(
     prefetching_product(scores, keys, queries, shape, False, ahead[0])
     value_rows = tile.value_rows + skipped
     if to_logits(scores, job, scratch, region, addends, Matrix(scores.data, 0)):
-        value_rows = only_seen(scratch, value_rows, scores, region)
+        finite = finite or is_finite(
+            Rows(scores.data, tile.value_rows), tile.keys, value_dim
+        )
+        if not finite:
+            value_rows = only_seen(scratch, value_rows, scores, region)
     weigh_panel(scores, result, scratch, panel, count, value_dim)
     drop_weights(scores, job, scratch, region)
     values, shape = Columns(scores.data, value_rows), (value_dim, count, panel.rows)
     prefetching_product(result, values, scores, shape, True, ahead[1])
+    return finite

@@ -18,6 +18,7 @@ from portakern_numba.kernels.blocks import (
     Region,
     list_keys,
     list_rows,
+    listed,
     pack_panels,
     part_of,
     read_block,
@@ -41,6 +42,7 @@ from portakern_numba.simd import (
     Tensor,
     cancelled,
     exp,
+    extra,
     fma,
     inline,
     lane_sum,
@@ -128,8 +130,8 @@ def _begin_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> bo
                 dots = fma(load(out + at), load(dout + at), dots)
             scratch.delta[first + row] = lane_sum(dots) - scratch.delta[first + row]
     return not (
-        is_finite(queries, block.rows, job.q.width)
-        and is_finite(douts, block.rows, job.kv.v.width)
+        is_finite(listed(addresses, queries, block.rows), block.rows, job.q.width)
+        and is_finite(listed(addresses, douts, block.rows), block.rows, job.kv.v.width)
     )
 
 
@@ -158,10 +160,12 @@ def _differentiate_tile(
     stage_rows(keys, job.kv.k, scratch.key_rows, count)
     stage_rows(values, job.kv.v, scratch.value_rows, count)
 
+    finite = is_finite(Rows(keys.data, scratch.key_rows), count, job.kv.k.width)
+
     low, high = block.rows, 0  # the rows that see any of these keys
     for row in range(0, block.rows, width):
         panel = part_of(block, row, width)
-        if _differentiate_panel(job, scratch, panel, (first, stop)):
+        if _differentiate_panel(job, scratch, panel, (first, stop), finite):
             low, high = min(low, row), row + panel.rows
     if low >= high:
         return
@@ -187,6 +191,7 @@ def _differentiate_panel(
     scratch: BackwardScratch,
     panel: Block,
     tile: tuple[int, int],
+    finite: bool,
 ) -> bool:
     """Fill a panel's columns of the weights and ``dscores``, and add to its ``dq``."""
     tiling = job.tiling
@@ -213,17 +218,15 @@ def _differentiate_panel(
     )
     queries = panel_at(scratch.queries, panel.scratch_row, tiling.key_pitch)
     product(weights, keys, queries, (count, job.q.width, panel.rows), False)
-    pitch = panel_width(scratch.cap_gradients) if job.scoring.softcap else 0
-    cap_gradients = Matrix(scratch.cap_gradients, pitch)
-    if to_logits(weights, job, scratch, region, addends, cap_gradients):
+    cap_gradients = Matrix(scratch.cap_gradients, panel_width(scratch.cap_gradients))
+    if to_logits(weights, job, scratch, region, addends, cap_gradients) and not finite:
         key_rows = only_seen(scratch, key_rows, weights, region)
 
     douts = panel_at(scratch.douts, panel.scratch_row, tiling.value_pitch)
     product(dscores, values, douts, (count, job.kv.v.width, panel.rows), False)
     _through_softmax(weights, dscores, job, scratch, region)
     add_to_dbias(dscores, job, scratch, region)
-    if cap_gradients.pitch:
-        _through_cap(dscores, cap_gradients, region)
+    _through_cap(dscores, job, cap_gradients, region)
     dqueries = panel_at(scratch.dqueries, panel.scratch_row, tiling.key_pitch)
     by_channel = Columns(weights.data, key_rows)
     product(dqueries, by_channel, dscores, (job.kv.k.width, count, panel.rows), True)
@@ -262,8 +265,12 @@ def _through_softmax(
         store(scratch.seeing + scratch_row, seeing)
 
 
-@inline
-def _through_cap(dlogits: Matrix, cap_gradients: Matrix, region: Region) -> None:
+@extra
+def _through_cap(
+    dlogits: Matrix, job: BackwardJob, cap_gradients: Matrix, region: Region
+) -> None:
+    if not job.scoring.softcap:
+        return
     for lane in range(0, region.block.rows, lanes(dlogits.data)):
         for key in range(region.keys):
             at, factors = (

@@ -4,12 +4,22 @@ The rows of a key head are numbered query by query, so that all the heads of a
 group share each read of their keys, and neighbouring rows see nearly the same keys.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from portakern_numba.kernels.rows import locate, read_rows
 from portakern_numba.kernels.tile import panel_at, panel_width, scale, transpose
-from portakern_numba.simd import STEPS, Pointer, Tensor, inline, routine, store_steps
-from portakern_numba.simd.matrices import Matrix
+from portakern_numba.simd import (
+    STEPS,
+    Pointer,
+    Tensor,
+    address_of,
+    inline,
+    itemsize,
+    lanes,
+    routine,
+    store_steps,
+)
+from portakern_numba.simd.matrices import Matrix, Rows
 
 
 class Block(NamedTuple):
@@ -77,6 +87,21 @@ def list_rows(addresses: Pointer, tensor: Tensor, block: Block, column: int) -> 
         member += 1
         if member == block.group:
             start, member = start + query_stride, 0
+
+
+@inline
+def listed(addresses: Pointer, matrix: Matrix, rows: int) -> Rows:
+    size = matrix.pitch * itemsize(matrix.data)
+    _list_evenly(addresses, address_of(matrix.data), size, rows)
+    return Rows(matrix.data, addresses)
+
+
+@inline
+def padded_rows(scratch: Any, rows: int) -> Rows:
+    """Fill up the listed rows to whole vectors, with a row of scratch."""
+    for row in range(rows, rows + -rows % lanes(scratch.staging)):
+        scratch.addresses[row] = address_of(scratch.staging)
+    return Rows(scratch.staging, scratch.addresses)
 
 
 @inline

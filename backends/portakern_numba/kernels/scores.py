@@ -5,9 +5,9 @@ serves both ways of laying scores across the lanes.
 """
 
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
-from portakern_numba.kernels.addends import ADDS, Addends
+from portakern_numba.kernels.addends import ADDS, Addend, Addends
 from portakern_numba.kernels.blocks import Region, next_row
 from portakern_numba.kernels.key_range import may_leave_gaps, seen_by_all
 from portakern_numba.kernels.rows import locate, read_position
@@ -33,80 +33,87 @@ from portakern_numba.simd import (
 from portakern_numba.simd.matrices import Matrix
 
 
+class _Tables(NamedTuple):
+    """What `_score` reads and writes for a region, beside the scores."""
+
+    mask: Addend
+    bias: Addend
+    ranges: Matrix  # the rows' starts, and their stops
+    alibi: Matrix  # their negated slopes, and their positions, if it has a pitch
+    cap_gradients: Matrix  # written if it has a pitch
+
+
 @inline
 def _score(
-    scores: Vector,
-    job: Any,
-    region: Region,
-    row: int,
-    key: int,
-    addends: Addends,
-    ranges: Matrix,
-    alibi: Matrix,
-) -> tuple[Vector, Vector]:
-    """Return the logits of a vector of products, and their derivative.
+    scores: Vector, job: Any, region: Region, row: int, key: int, tables: _Tables
+) -> Vector:
+    """Return the logits of a vector of products.
 
     The first lane is the block's `row` against key ``region.first + key``. The others
     follow along the keys or along the rows, as the region says.
     """
-    softcap, derivative = job.scoring.softcap, splat(scores, 1.0)
-    if softcap:
-        ratio = tanh(scores * (1.0 / softcap))
-        scores, derivative = ratio * softcap, fma(-ratio, ratio, 1.0)
-    if addends.mask.effect == ADDS:
-        mask = load(_element(addends.mask.values, region.keys_in_lanes, row, key))
+    scores = _cap_and_slope(scores, job, region, row, key, tables)
+    if tables.mask.effect == ADDS:
+        mask = _addend(tables.mask.values, region, row, key)
         # Adding minus infinity would not hide a NaN.
         scores = select(mask <= job.tiling.mask_floor, -inf, scores + mask)
-    scores = _biased(scores, job, region, row, key, addends, alibi)
+    scores = _add_bias(scores, job, region, row, key, tables.bias)
     if not region.in_range:
-        starts, stops = ranges.data + row, ranges.data + (ranges.pitch + row)
+        starts = tables.ranges.data + row
+        stops = starts + tables.ranges.pitch
         if region.keys_in_lanes:
             keys = lane_numbers(scores) + key
-            hidden = (keys < starts[0]) | (keys >= stops[0])
+            scores = select((keys < starts[0]) | (keys >= stops[0]), -inf, scores)
         else:
-            hidden = (key < load(starts)) | (key >= load(stops))
-        scores = select(hidden, -inf, scores)
-    return scores, derivative
+            scores = select((key < load(starts)) | (key >= load(stops)), -inf, scores)
+    return scores
 
 
 @extra
-def _biased(
-    scores: Vector,
-    job: Any,
-    region: Region,
-    row: int,
-    key: int,
-    addends: Addends,
-    alibi: Matrix,
+def _cap_and_slope(
+    scores: Vector, job: Any, region: Region, row: int, key: int, tables: _Tables
 ) -> Vector:
-    """The steps of `_score` that are extras. A key that is hidden stays so."""
-    biased, hidden = scores, scores == -inf
-    if addends.bias.effect == ADDS:
-        bias = load(_element(addends.bias.values, region.keys_in_lanes, row, key))
-        biased, hidden = biased + bias, hidden | (bias == -inf)
-    if alibi.pitch:
-        slopes, places = alibi.data + row, alibi.data + (alibi.pitch + row)
-        if region.keys_in_lanes:
+    softcap, keys_in_lanes = job.scoring.softcap, region.keys_in_lanes
+    if softcap:
+        ratio = tanh(scores * (1.0 / softcap))
+        scores = ratio * softcap
+        if tables.cap_gradients.pitch:
+            at = _element(tables.cap_gradients, keys_in_lanes, row, key)
+            store(at, fma(-ratio, ratio, 1.0))
+    if tables.alibi.pitch:
+        slopes = tables.alibi.data + row
+        places = slopes + tables.alibi.pitch
+        if keys_in_lanes:
             distances = lane_numbers(scores) + key - places[0]
-            biased = fma(magnitude(distances), slopes[0], biased)
+            scores = fma(magnitude(distances), slopes[0], scores)
         else:
-            biased = fma(magnitude(load(places) - key), load(slopes), biased)
-    return select(hidden, -inf, biased)
+            scores = fma(magnitude(load(places) - key), load(slopes), scores)
+    return scores
+
+
+@extra
+def _add_bias(
+    scores: Vector, job: Any, region: Region, row: int, key: int, addend: Addend
+) -> Vector:
+    if addend.effect != ADDS:
+        return scores
+    bias = _addend(addend.values, region, row, key)
+    return select((scores == -inf) | (bias == -inf), -inf, scores + bias)
+
+
+@extra
+def _changes_all(otherwise: bool, job: Any) -> bool:
+    """Say whether an option changes every score, even of a key that all rows see."""
+    return otherwise or bool(job.scoring.softcap or job.scoring.alibi_slopes.address)
 
 
 @extra
 def _place_rows(alibi: Matrix, job: Any, region: Region) -> Matrix:
-    """List the rows' negated slopes, and their positions counted from the first key.
-
-    So the difference is taken in integers. Without ALiBi, the result has no pitch.
-    """
-    block, slopes, offsets = (
-        region.block,
-        job.scoring.alibi_slopes,
-        job.scoring.keys.q_offsets,
-    )
+    """Fill ALiBi's table. Positions count from the first key, so they stay exact."""
+    block, slopes = region.block, job.scoring.alibi_slopes
     if not slopes.address:
         return alibi
+    offsets = job.scoring.keys.q_offsets
     query, member = divmod(block.first, block.group)
     for row in range(block.rows):
         place = query + job.band.diagonal - region.first
@@ -117,6 +124,13 @@ def _place_rows(alibi: Matrix, job: Any, region: Region) -> Matrix:
         alibi.data[block.rows + row] = place
         query, member = next_row(block, query, member)
     return Matrix(alibi.data, block.rows)
+
+
+@inline
+def _addend(values: Matrix, region: Region, row: int, key: int) -> Vector:
+    if values.pitch or region.keys_in_lanes:
+        return load(_element(values, region.keys_in_lanes, row, key))
+    return splat(doubled(values.data), values.data[key])
 
 
 @inline
@@ -133,11 +147,11 @@ def to_logits(
     scratch: Any,
     region: Region,
     addends: Addends,
-    derivatives: Matrix,
+    cap_gradients: Matrix,
 ) -> bool:
     """Score a region in place. Say whether it may have keys that no row sees.
 
-    The logits' derivatives are kept if `derivatives` has a pitch. With keys in the
+    The cap's derivatives are kept if `cap_gradients` has a pitch. With keys in the
     lanes, each row is padded with minus infinity to whole pairs of vectors.
     """
     block, first, count, keys_in_lanes, in_range = region
@@ -147,13 +161,11 @@ def to_logits(
     if not in_range:
         low, high = seen_by_all(scratch, block, low, high)
     has_gaps = high - low < count and may_leave_gaps(job.scoring.keys)
-    # The whole steps of keys that every row sees.
+    # The whole steps of keys that every row sees, which may need no scoring.
     low, high = (low - first + key_step - 1) & -key_step, (high - first) & -key_step
     region = Region(block, first, count, keys_in_lanes, high - low == count)
-    alibi = _place_rows(Matrix(doubled(scratch.alibi), 0), job, region)
     adds = (addends.mask.effect == ADDS) | (addends.bias.effect == ADDS)
-    # Unless an option changes visible scores, `_score` skips those keys.
-    if low > high or adds or alibi.pitch or job.scoring.softcap:
+    if _changes_all(adds | (low > high), job):
         low = high = 0
 
     # Counted from the first key, the ends that matter are exact as floats.
@@ -162,17 +174,14 @@ def to_logits(
         start = scratch.starts[block.scratch_row + row] - first
         stop = scratch.stops[block.scratch_row + row] - first
         ranges.data[row], ranges.data[ranges.pitch + row] = start, min(stop, count)
+    alibi = _place_rows(Matrix(doubled(scratch.alibi), 0), job, region)
+    tables = _Tables(addends.mask, addends.bias, ranges, alibi, cap_gradients)
 
     for row in range(0, block.rows, row_step):
         key = 0 if low else high
         while key < count:
             at = _element(scores, keys_in_lanes, row, key)
-            logits, derivative = _score(
-                load(at), job, region, row, key, addends, ranges, alibi
-            )
-            store(at, logits)
-            if derivatives.pitch:
-                store(_element(derivatives, keys_in_lanes, row, key), derivative)
+            store(at, _score(load(at), job, region, row, key, tables))
             key += key_step
             if key == low:
                 key = high

@@ -12,6 +12,7 @@ from portakern_numba.simd import (
     inline,
     lanes,
     load,
+    rebase,
     routine,
     splat,
     store,
@@ -127,12 +128,11 @@ def scale(row: Pointer, count: int, factor: float) -> None:
 
 
 @routine
-def is_finite(matrix: Matrix, rows: int, columns: int) -> bool:
+def is_finite(matrix: Rows, rows: int, columns: int) -> bool:
+    zeros = splat(matrix.like, 0.0)
     for row in range(rows):
-        data = matrix.data + row * matrix.pitch
-        zeros = splat(data, 0.0)
+        data, sums = rebase(matrix.like, matrix.addresses[row]), splat(zeros, 0.0)
         for at in range(0, columns, lanes(data)):
-            zeros = fma(load(data + at), 0.0, zeros)
-        if any_lane(zeros != 0.0):
-            return False
-    return True
+            sums = fma(load(data + at, columns - at), 0.0, sums)
+        zeros += sums
+    return not any_lane(zeros != 0.0)

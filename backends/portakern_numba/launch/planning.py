@@ -72,7 +72,7 @@ def mask_floor(scoring: Scoring) -> float:
 
 
 def has_extras(scoring: Scoring) -> bool:
-    options = scoring.bias, scoring.alibi_slopes, scoring.dropout
+    options = scoring.softcap, scoring.bias, scoring.alibi_slopes, scoring.dropout
     return any(option is not None for option in options)
 
 

@@ -28,7 +28,8 @@ class FieldsType(types.Type):  # type: ignore[misc]
     def __init__(self, name: str, fields: dict[str, Any], stored: Any = None) -> None:
         self.fields, self.stored = fields, stored
         self.has_extras = any(
-            getattr(kind, "has_extras", False) or (field in EXTRAS and kind != ABSENT)
+            getattr(kind, "has_extras", False)
+            or (field in EXTRAS.split() and kind != ABSENT)
             for field, kind in fields.items()
             if stored is None
         )
@@ -78,7 +79,7 @@ def job_type(record: type, acc_dtype: str, extras: bool) -> FieldsType:
 
     hints = typing.get_type_hints(record)
     fields = {
-        name: field_type(hint) if extras or name not in EXTRAS else ABSENT
+        name: field_type(hint) if extras or name not in EXTRAS.split() else ABSENT
         for name, hint in hints.items()
     }
     # Types of one name are equal, so both builds share the code for other records.
