@@ -17,7 +17,7 @@ from portakern_numba.kernels.blocks import (
     padded_rows,
     part_of,
 )
-from portakern_numba.kernels.dropout import drop_weights
+from portakern_numba.kernels.dropout import draw, drop
 from portakern_numba.kernels.key_range import seen_by_any
 from portakern_numba.kernels.rows import holds_vectors, stage_rows, write_rows
 from portakern_numba.kernels.scores import only_seen, to_logits
@@ -211,7 +211,7 @@ def _attend_panel(
         if not finite:
             value_rows = only_seen(scratch, value_rows, scores, region)
     weigh_panel(scores, result, scratch, panel, count, value_dim)
-    drop_weights(scores, job, scratch, region)
+    drop(scores, job, draw(scores, job, scratch, region), region)
     values, shape = Columns(scores.data, value_rows), (value_dim, count, panel.rows)
     prefetching_product(result, values, scores, shape, True, ahead[1])
     return finite

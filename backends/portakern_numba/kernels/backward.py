@@ -24,7 +24,7 @@ from portakern_numba.kernels.blocks import (
     read_block,
 )
 from portakern_numba.kernels.dbias import add_to_dbias
-from portakern_numba.kernels.dropout import draw, dropped
+from portakern_numba.kernels.dropout import draw, drop
 from portakern_numba.kernels.key_range import find_ranges, seen_by_any
 from portakern_numba.kernels.rows import locate, stage_rows, write_rows
 from portakern_numba.kernels.scores import only_seen, to_logits
@@ -160,12 +160,13 @@ def _differentiate_tile(
     stage_rows(keys, job.kv.k, scratch.key_rows, count)
     stage_rows(values, job.kv.v, scratch.value_rows, count)
 
-    finite = is_finite(Rows(keys.data, scratch.key_rows), count, job.kv.k.width)
+    finite = False  # The keys are known to be.
 
     low, high = block.rows, 0  # the rows that see any of these keys
     for row in range(0, block.rows, width):
         panel = part_of(block, row, width)
-        if _differentiate_panel(job, scratch, panel, (first, stop), finite):
+        sees, finite = _differentiate_panel(job, scratch, panel, (first, stop), finite)
+        if sees:
             low, high = min(low, row), row + panel.rows
     if low >= high:
         return
@@ -192,8 +193,11 @@ def _differentiate_panel(
     panel: Block,
     tile: tuple[int, int],
     finite: bool,
-) -> bool:
-    """Fill a panel's columns of the weights and ``dscores``, and add to its ``dq``."""
+) -> tuple[bool, bool]:
+    """Fill a panel's columns of the weights and ``dscores``, and add to its ``dq``.
+
+    Say whether it sees any key, and pass `finite` on.
+    """
     tiling = job.tiling
     first, stop = seen_by_any(scratch, panel, tile[0], tile[1])
     count, skipped = stop - first, first - tile[0]
@@ -208,7 +212,7 @@ def _differentiate_panel(
             fill(cut(weights, key, 0).data, panel.rows, 0.0)
             fill(cut(dscores, key, 0).data, panel.rows, 0.0)
     if count == 0:
-        return False
+        return False, finite
 
     weights, dscores = cut(weights, skipped, 0), cut(dscores, skipped, 0)
     key_rows = scratch.key_rows + skipped
@@ -219,36 +223,36 @@ def _differentiate_panel(
     queries = panel_at(scratch.queries, panel.scratch_row, tiling.key_pitch)
     product(weights, keys, queries, (count, job.q.width, panel.rows), False)
     cap_gradients = Matrix(scratch.cap_gradients, panel_width(scratch.cap_gradients))
-    if to_logits(weights, job, scratch, region, addends, cap_gradients) and not finite:
-        key_rows = only_seen(scratch, key_rows, weights, region)
+    if to_logits(weights, job, scratch, region, addends, cap_gradients):
+        every = Rows(weights.data, scratch.key_rows)
+        finite = finite or is_finite(every, tile[1] - tile[0], job.kv.k.width)
+        if not finite:
+            key_rows = only_seen(scratch, key_rows, weights, region)
 
     douts = panel_at(scratch.douts, panel.scratch_row, tiling.value_pitch)
     product(dscores, values, douts, (count, job.kv.v.width, panel.rows), False)
-    _through_softmax(weights, dscores, job, scratch, region)
+    draws = draw(weights, job, scratch, region)
+    drop(dscores, job, draws, region)
+    _through_softmax(weights, dscores, scratch, panel, count)
+    drop(weights, job, draws, region)
     add_to_dbias(dscores, job, scratch, region)
     _through_cap(dscores, job, cap_gradients, region)
     dqueries = panel_at(scratch.dqueries, panel.scratch_row, tiling.key_pitch)
     by_channel = Columns(weights.data, key_rows)
     product(dqueries, by_channel, dscores, (job.kv.k.width, count, panel.rows), True)
-    return True
+    return True, finite
 
 
 @routine
 def _through_softmax(
-    logits: Matrix,
-    dweights: Matrix,
-    job: BackwardJob,
-    scratch: BackwardScratch,
-    region: Region,
+    logits: Matrix, dweights: Matrix, scratch: BackwardScratch, panel: Block, count: int
 ) -> None:
     """Turn logits into weights, and the weights' gradients into the logits'."""
-    panel = region.block
-    draws = draw(Matrix(scratch.draws, panel_width(logits.data)), job, scratch, region)
     for lane in range(0, panel.rows, lanes(logits.data)):
         scratch_row = panel.scratch_row + lane
         lse, delta = load(scratch.lse + scratch_row), load(scratch.delta + scratch_row)
         seeing = load(scratch.seeing + scratch_row)
-        for key in range(region.keys):
+        for key in range(count):
             logit_at, gradient_at = (
                 cut(logits, key, lane).data,
                 cut(dweights, key, lane).data,
@@ -256,9 +260,7 @@ def _through_softmax(
             hidden = load(logit_at) == -inf
             # Rounding of a huge lse must not lift a weight above 1.
             weights = exp(minimum(0.0, load(logit_at) - lse))
-            gradient = dropped(load(gradient_at), job, draws, key, lane)
-            gradient = weights * (gradient - delta)
-            weights = dropped(weights, job, draws, key, lane)
+            gradient = weights * (load(gradient_at) - delta)
             store(logit_at, select(hidden, 0.0, weights))
             store(gradient_at, select(hidden, 0.0, gradient))
             seeing = select(hidden, seeing, 1.0)

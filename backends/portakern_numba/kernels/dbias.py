@@ -10,7 +10,6 @@ from portakern_numba.simd import (
     lanes,
     load,
     rebase,
-    splat,
     store,
 )
 from portakern_numba.simd.matrices import Matrix
@@ -32,14 +31,16 @@ def add_to_dbias(
     list_rows(scratch.dbias_rows, dbias, block, region.first)
     by_row = Matrix(scratch.staging, job.tiling.tile_pitch)
     transpose(by_row, dlogits, count, rows)
+    whole, left = count - count % lanes(dlogits.data), count % lanes(dlogits.data)
     for row in range(rows):
         terms = cut(by_row, row, 0).data
-        sums, total = rebase(terms, scratch.dbias_rows[row]), splat(terms, 0.0)
-        for key in range(0, count, lanes(terms)):
-            left = count - key
-            if dbias.step:
-                store(sums + key, load(sums + key, left) + load(terms + key), left)
-            else:
-                total += load(terms + key, left)
-        if not dbias.step:
+        sums, total = rebase(terms, scratch.dbias_rows[row]), load(terms + whole, left)
+        if dbias.step:
+            for key in range(0, whole, lanes(terms)):
+                store(sums + key, load(sums + key) + load(terms + key))
+            if left:
+                store(sums + whole, load(sums + whole, left) + total, left)
+        else:
+            for key in range(0, whole, lanes(terms)):
+                total += load(terms + key)
             sums[0] = sums[0] + lane_sum(total)

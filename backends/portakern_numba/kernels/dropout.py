@@ -6,18 +6,19 @@ from portakern._contract.dropout import DRAWS
 from portakern_numba.kernels.blocks import Region, next_row
 from portakern_numba.kernels.rows import locate, read_index
 from portakern_numba.kernels.tile import cut, panel_width
-from portakern_numba.simd import Tensor, Vector, extra, lanes, load, select, store
+from portakern_numba.simd import Tensor, doubled, extra, lanes, load, select, store
 from portakern_numba.simd.matrices import Matrix
 from portakern_numba.simd.philox import store_draws
 
 
 @extra
-def draw(draws: Matrix, job: Any, scratch: Any, region: Region) -> Matrix:
-    """Return a region's draws, which begin a few rows into `draws`."""
+def draw(scores: Matrix, job: Any, scratch: Any, region: Region) -> Matrix:
+    """Return the draws for a region's scores. Without dropout, `drop` reads none."""
     if not job.dropping.factor:
-        return draws
+        return scores
+    draws = Matrix(scratch.draws, panel_width(scratch.draws))
     scoring, panel, origin = job.scoring, region.block, job.scoring.origin
-    queries, heads = scratch.counters, scratch.counters + panel_width(draws.data)
+    queries, heads = scratch.counters, scratch.counters + draws.pitch
     query, member = divmod(panel.first, panel.group)
     for row in range(panel.rows):
         queries[row] = origin.first_query + query
@@ -40,19 +41,12 @@ def draw(draws: Matrix, job: Any, scratch: Any, region: Region) -> Matrix:
 
 
 @extra
-def dropped(values: Vector, job: Any, draws: Matrix, key: int, lane: int) -> Vector:
-    """Apply dropout to a vector of weights, or of their gradients."""
+def drop(pairs: Matrix, job: Any, draws: Matrix, region: Region) -> None:
+    """Apply dropout to a region's weights, or to their gradients."""
     threshold, factor = job.dropping.threshold, job.dropping.factor
-    if not factor:
-        return values
-    return values * select(load(cut(draws, key, lane).data) < threshold, 0.0, factor)
-
-
-@extra
-def drop_weights(weights: Matrix, job: Any, scratch: Any, region: Region) -> None:
-    if job.dropping.factor:
-        draws = draw(Matrix(scratch.draws, weights.pitch), job, scratch, region)
-        for lane in range(0, region.block.rows, lanes(weights.data)):
-            for key in range(region.keys):
-                at = cut(weights, key, lane).data
-                store(at, dropped(load(at), job, draws, key, lane))
+    for lane in range(
+        0, region.block.rows if factor else 0, lanes(doubled(pairs.data))
+    ):
+        for key in range(region.keys):
+            at, drawn = doubled(cut(pairs, key, lane).data), cut(draws, key, lane).data
+            store(at, load(at) * select(load(doubled(drawn)) < threshold, 0.0, factor))

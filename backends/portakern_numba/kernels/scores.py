@@ -1,11 +1,13 @@
-"""Turn products into logits: cap them, add the mask, bias and ALiBi, and hide keys.
+"""Turn products into logits: cap them, add ALiBi, the mask and bias, and hide keys.
 
-`_score` is that rule for every attention kernel. The loop around it, in `to_logits`,
-serves both ways of laying scores across the lanes.
+`to_logits` is that rule for every attention kernel. Each of its *steps* is a function
+of a vector of scores and its coordinates, and gets a loop of its own: one loop that
+tested for every option took twice as long.
 """
 
+from collections.abc import Callable
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from portakern_numba.kernels.addends import ADDS, Addend, Addends
 from portakern_numba.kernels.blocks import Region, next_row
@@ -33,113 +35,6 @@ from portakern_numba.simd import (
 from portakern_numba.simd.matrices import Matrix
 
 
-class _Tables(NamedTuple):
-    """What `_score` reads and writes for a region, beside the scores."""
-
-    mask: Addend
-    bias: Addend
-    ranges: Matrix  # the rows' starts, and their stops
-    alibi: Matrix  # their negated slopes, and their positions, if it has a pitch
-    cap_gradients: Matrix  # written if it has a pitch
-
-
-@inline
-def _score(
-    scores: Vector, job: Any, region: Region, row: int, key: int, tables: _Tables
-) -> Vector:
-    """Return the logits of a vector of products.
-
-    The first lane is the block's `row` against key ``region.first + key``. The others
-    follow along the keys or along the rows, as the region says.
-    """
-    scores = _cap_and_slope(scores, job, region, row, key, tables)
-    if tables.mask.effect == ADDS:
-        mask = _addend(tables.mask.values, region, row, key)
-        # Adding minus infinity would not hide a NaN.
-        scores = select(mask <= job.tiling.mask_floor, -inf, scores + mask)
-    scores = _add_bias(scores, job, region, row, key, tables.bias)
-    if not region.in_range:
-        starts = tables.ranges.data + row
-        stops = starts + tables.ranges.pitch
-        if region.keys_in_lanes:
-            keys = lane_numbers(scores) + key
-            scores = select((keys < starts[0]) | (keys >= stops[0]), -inf, scores)
-        else:
-            scores = select((key < load(starts)) | (key >= load(stops)), -inf, scores)
-    return scores
-
-
-@extra
-def _cap_and_slope(
-    scores: Vector, job: Any, region: Region, row: int, key: int, tables: _Tables
-) -> Vector:
-    softcap, keys_in_lanes = job.scoring.softcap, region.keys_in_lanes
-    if softcap:
-        ratio = tanh(scores * (1.0 / softcap))
-        scores = ratio * softcap
-        if tables.cap_gradients.pitch:
-            at = _element(tables.cap_gradients, keys_in_lanes, row, key)
-            store(at, fma(-ratio, ratio, 1.0))
-    if tables.alibi.pitch:
-        slopes = tables.alibi.data + row
-        places = slopes + tables.alibi.pitch
-        if keys_in_lanes:
-            distances = lane_numbers(scores) + key - places[0]
-            scores = fma(magnitude(distances), slopes[0], scores)
-        else:
-            scores = fma(magnitude(load(places) - key), load(slopes), scores)
-    return scores
-
-
-@extra
-def _add_bias(
-    scores: Vector, job: Any, region: Region, row: int, key: int, addend: Addend
-) -> Vector:
-    if addend.effect != ADDS:
-        return scores
-    bias = _addend(addend.values, region, row, key)
-    return select((scores == -inf) | (bias == -inf), -inf, scores + bias)
-
-
-@extra
-def _changes_all(otherwise: bool, job: Any) -> bool:
-    """Say whether an option changes every score, even of a key that all rows see."""
-    return otherwise or bool(job.scoring.softcap or job.scoring.alibi_slopes.address)
-
-
-@extra
-def _place_rows(alibi: Matrix, job: Any, region: Region) -> Matrix:
-    """Fill ALiBi's table. Positions count from the first key, so they stay exact."""
-    block, slopes = region.block, job.scoring.alibi_slopes
-    if not slopes.address:
-        return alibi
-    offsets = job.scoring.keys.q_offsets
-    query, member = divmod(block.first, block.group)
-    for row in range(block.rows):
-        place = query + job.band.diagonal - region.first
-        if offsets.address:
-            place += read_position(offsets, block.batch, query, alibi.data)
-        head = block.kv_head * block.group + member
-        alibi.data[row] = -rebase(alibi.data, locate(slopes, head, 0, 0))[0]
-        alibi.data[block.rows + row] = place
-        query, member = next_row(block, query, member)
-    return Matrix(alibi.data, block.rows)
-
-
-@inline
-def _addend(values: Matrix, region: Region, row: int, key: int) -> Vector:
-    if values.pitch or region.keys_in_lanes:
-        return load(_element(values, region.keys_in_lanes, row, key))
-    return splat(doubled(values.data), values.data[key])
-
-
-@inline
-def _element(matrix: Matrix, keys_in_lanes: bool, row: int, key: int) -> Pointer:
-    """Point at two registers of a region's matrix, which halves the tests in a loop."""
-    data, pitch = doubled(matrix.data), matrix.pitch
-    return data + (row * pitch + key if keys_in_lanes else key * pitch + row)
-
-
 @routine
 def to_logits(
     scores: Matrix,
@@ -154,38 +49,152 @@ def to_logits(
     The cap's derivatives are kept if `cap_gradients` has a pitch. With keys in the
     lanes, each row is padded with minus infinity to whole pairs of vectors.
     """
-    block, first, count, keys_in_lanes, in_range = region
-    width = lanes(doubled(scores.data))
-    row_step, key_step = (1, width) if keys_in_lanes else (width, 1)
-    low, high = first, first + count
-    if not in_range:
-        low, high = seen_by_all(scratch, block, low, high)
+    _apply_softcap(scores, job, region, cap_gradients)
+    _apply_alibi(scores, job, scratch, region)
+    if addends.mask.effect == ADDS:
+        _add_mask(
+            scores, region, 0, region.keys, (addends.mask.values, job.tiling.mask_floor)
+        )
+    _apply_bias(scores, job, region, addends.bias)
+    has_gaps = not region.in_range and _apply_ranges(scores, job, scratch, region)
+    return has_gaps | (addends.mask.effect == ADDS) | (addends.bias.effect == ADDS)
+
+
+def _step(function: Callable[..., Vector]) -> Callable[..., None]:
+    """Make ``function(vector, region, row, key, given)`` apply to a run of keys.
+
+    The first lane is the block's `row` against key ``region.first + key``. The others
+    follow along the keys or along the rows, as the region says.
+    """
+    inline(function)
+
+    def apply(
+        scores: Matrix, region: Region, first: int, stop: int, given: Any
+    ) -> None:
+        width = lanes(doubled(scores.data))
+        row_step, key_step = (1, width) if region.keys_in_lanes else (width, 1)
+        row = 0
+        while row < region.block.rows:
+            key = first
+            while key < stop:
+                at = _element(scores, region, row, key)
+                store(at, function(load(at), region, row, key, given))
+                key += key_step
+            row += row_step
+
+    return inline(apply)
+
+
+@inline
+def _element(matrix: Matrix, region: Region, row: int, key: int) -> Pointer:
+    """Point at two registers of a region's matrix, which halves the tests in a loop."""
+    data, pitch = doubled(matrix.data), matrix.pitch
+    return data + (row * pitch + key if region.keys_in_lanes else key * pitch + row)
+
+
+@inline
+def _of_rows(values: Pointer, region: Region, row: int) -> Vector:
+    return splat(values, values[row]) if region.keys_in_lanes else load(values + row)
+
+
+@inline
+def _key_numbers(like: Vector, region: Region, key: int) -> Vector:
+    return lane_numbers(like) + key if region.keys_in_lanes else splat(like, key)
+
+
+@extra
+def _apply_softcap(scores: Matrix, job: Any, region: Region, gradients: Matrix) -> None:
+    if job.scoring.softcap:
+        _cap(scores, region, 0, region.keys, (job.scoring.softcap, gradients))
+
+
+@_step
+def _cap(scores: Vector, region: Region, row: int, key: int, given: Any) -> Vector:
+    softcap, gradients = given
+    ratio = tanh(scores * (1.0 / softcap))
+    if gradients.pitch:
+        store(_element(gradients, region, row, key), fma(-ratio, ratio, 1.0))
+    return ratio * softcap
+
+
+@extra
+def _apply_alibi(scores: Matrix, job: Any, scratch: Any, region: Region) -> None:
+    block, given = region.block, job.scoring.alibi_slopes
+    if not given.address:
+        return
+    offsets, slopes = job.scoring.keys.q_offsets, doubled(scratch.alibi)
+    places = slopes + block.rows
+    query, member = divmod(block.first, block.group)
+    for row in range(block.rows):
+        # Counted from the first key, a position that is near it is exact as a float.
+        place = query + job.band.diagonal - region.first
+        if offsets.address:
+            place += read_position(offsets, block.batch, query, places)
+        head = block.kv_head * block.group + member
+        slopes[row], places[row] = -rebase(slopes, locate(given, head, 0, 0))[0], place
+        query, member = next_row(block, query, member)
+    _slope(scores, region, 0, region.keys, (slopes, places))
+
+
+@_step
+def _slope(scores: Vector, region: Region, row: int, key: int, given: Any) -> Vector:
+    slopes, places = given
+    distances = _of_rows(places, region, row) - _key_numbers(scores, region, key)
+    return fma(magnitude(distances), _of_rows(slopes, region, row), scores)
+
+
+@inline
+def _addend(values: Matrix, region: Region, row: int, key: int) -> Vector:
+    if values.pitch or region.keys_in_lanes:
+        return load(_element(values, region, row, key))
+    return splat(doubled(values.data), values.data[key])
+
+
+@_step
+def _add_mask(scores: Vector, region: Region, row: int, key: int, given: Any) -> Vector:
+    mask, floor = _addend(given[0], region, row, key), given[1]
+    return select(mask <= floor, -inf, scores + mask)  # A sum would not hide a NaN.
+
+
+@extra
+def _apply_bias(scores: Matrix, job: Any, region: Region, bias: Addend) -> None:
+    if bias.effect == ADDS:
+        _add_bias(scores, region, 0, region.keys, bias.values)
+
+
+@_step
+def _add_bias(scores: Vector, region: Region, row: int, key: int, given: Any) -> Vector:
+    bias = _addend(given, region, row, key)
+    return select((scores == -inf) | (bias == -inf), -inf, scores + bias)
+
+
+@inline
+def _apply_ranges(scores: Matrix, job: Any, scratch: Any, region: Region) -> bool:
+    """Say whether there may be keys outside every row's range."""
+    block, first, count, keys_in_lanes, _ = region
+    low, high = seen_by_all(scratch, block, first, first + count)
     has_gaps = high - low < count and may_leave_gaps(job.scoring.keys)
-    # The whole steps of keys that every row sees, which may need no scoring.
-    low, high = (low - first + key_step - 1) & -key_step, (high - first) & -key_step
-    region = Region(block, first, count, keys_in_lanes, high - low == count)
-    adds = (addends.mask.effect == ADDS) | (addends.bias.effect == ADDS)
-    if _changes_all(adds | (low > high), job):
-        low = high = 0
-
+    # The whole steps of keys that every row sees are skipped.
+    step = lanes(doubled(scores.data)) if keys_in_lanes else 1
+    low, high = (low - first + step - 1) & -step, (high - first) & -step
+    if high - low == count:
+        return False
     # Counted from the first key, the ends that matter are exact as floats.
-    ranges = Matrix(doubled(scratch.staging), block.rows)
-    for row in range(0 if region.in_range else block.rows):
-        start = scratch.starts[block.scratch_row + row] - first
-        stop = scratch.stops[block.scratch_row + row] - first
-        ranges.data[row], ranges.data[ranges.pitch + row] = start, min(stop, count)
-    alibi = _place_rows(Matrix(doubled(scratch.alibi), 0), job, region)
-    tables = _Tables(addends.mask, addends.bias, ranges, alibi, cap_gradients)
+    starts = doubled(scratch.staging)
+    stops = starts + block.rows
+    for row in range(block.rows):
+        starts[row] = scratch.starts[block.scratch_row + row] - first
+        stops[row] = min(scratch.stops[block.scratch_row + row] - first, count)
+    _hide(scores, region, 0, low, (starts, stops))
+    _hide(scores, region, max(low, high), count, (starts, stops))
+    return has_gaps
 
-    for row in range(0, block.rows, row_step):
-        key = 0 if low else high
-        while key < count:
-            at = _element(scores, keys_in_lanes, row, key)
-            store(at, _score(load(at), job, region, row, key, tables))
-            key += key_step
-            if key == low:
-                key = high
-    return has_gaps or adds
+
+@_step
+def _hide(scores: Vector, region: Region, row: int, key: int, given: Any) -> Vector:
+    starts, stops = _of_rows(given[0], region, row), _of_rows(given[1], region, row)
+    keys = _key_numbers(scores, region, key)
+    return select((keys < starts) | (keys >= stops), -inf, scores)
 
 
 @routine
@@ -196,11 +205,14 @@ def only_seen(
 
     Their weights of zero would not cancel a NaN.
     """
-    rows, keys_in_lanes = region.block.rows, region.keys_in_lanes
-    listed, zeros = scratch.addresses, address_of(scratch.zeros)
+    rows, listed, zeros = (
+        region.block.rows,
+        scratch.addresses,
+        address_of(scratch.zeros),
+    )
     for key in range(region.keys):
         row = 0
-        while row < rows and _element(logits, keys_in_lanes, row, key)[0] == -inf:
+        while row < rows and _element(logits, region, row, key)[0] == -inf:
             row += 1
         listed[key] = addresses[key] if row < rows else zeros
     return listed

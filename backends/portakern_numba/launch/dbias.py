@@ -16,7 +16,7 @@ from portakern_numba.launch.planning import CORES, ceil_div
 Shape = tuple[int, ...]
 
 _FREE_ELEMENTS, _MOST_ELEMENTS = 1 << 18, 1 << 23  # in all the copies
-_HEADS_PER_COPY = 8  # With these, clearing and adding a copy costs little.
+_HEADS_PER_COPY = 32  # With these, clearing and adding a copy costs little.
 
 
 def plan_chains(q_shape: Shape, kv_heads: int, shape: Shape) -> tuple[Chains, Shape]:

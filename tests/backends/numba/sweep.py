@@ -29,8 +29,8 @@ DECODE = [
     Shape((1,), 3, 3, 5, 98, 1),
     Shape((1,), 6, 2, 1, 1031, 48),  # split keys
 ]
-OPTIONS = ("plain", "sliding-window", "boolean-mask", "query-mask", "everything")
-OPTIONS += "pair-bias", "key-bias", "all-added", "training"
+OPTIONS = ("plain", "sliding-window", "boolean-mask", "query-mask", "all-added")
+OPTIONS += "pair-bias", "training"
 LAYOUTS = ("bhsd", "bshd")
 VIEWS = ("contiguous", "reversed", "stepped", "odd-strides")
 

@@ -75,6 +75,7 @@ def test_threads_share_a_form_with_moving_offsets(rng):
 
 def test_every_number_of_a_call_is_in_the_key(rng):
     scoring = Scoring(0.5, 9.0, keys=KeyRange(1, 2, 3, 4, 5), origin=Origin(1, 2, 3))
+    scoring = scoring._replace(dropout=0.5, seed=7)
     q, k, v = cases.qkv(rng)
     call = AttentionCall(q, KeyValues(k, v), scoring)
     values, fields = flatten(call), FIELDS[AttentionCall]

@@ -159,6 +159,21 @@ def test_backward(busy_share, sizes, causal):
 
 
 @pytest.mark.parametrize(
+    ("sizes", "shared"),
+    [
+        ((512, 4, 4, 256, 256, 32), (1, 4, 256, 256)),
+        ((16, 8, 2, 1024, 1024, 16), (1, 1, 1, 1024)),
+    ],
+    ids=str,
+)
+def test_backward_with_a_shared_bias(busy_share, sizes, shared):
+    q, k = qk(*sizes)
+    options = {"bias": blank(*shared), "return_dbias": True, "backend": "numba"}
+    pk.attention_backward(q, q, k, k, q, q[..., 0], **options)
+    assert busy_share() >= BUSY
+
+
+@pytest.mark.parametrize(
     "sizes",
     [(2, 64, 1, 1024, 8192), (1, 64, 1, 1, 131072), (1, 64, 1, 256, 131072)],
     ids=str,
