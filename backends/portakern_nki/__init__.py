@@ -30,7 +30,12 @@ _KEY_RANGE = (
     "q_offset behind ahead start stop q_offsets starts stops "
     "first_head first_query first_key"
 )
-_ATTENTION = f"q k v scale softcap mask {_KEY_RANGE} unrounded seq_major"
+# These are named only so that the launchers can decline them with the reason.
+_DROPOUT = "dropout seed seeds batch_rows"
+_ATTENTION = (
+    f"q k v scale softcap mask bias alibi_slopes {_KEY_RANGE} {_DROPOUT} "
+    "unrounded seq_major"
+)
 
 OPERATIONS = {
     "rope": _operation(
@@ -38,8 +43,11 @@ OPERATIONS = {
         "q k cos sin offset offsets positions interleaved inverse "
         "q_weight k_weight eps seq_major",
     ),
-    "attention": _operation("attention", f"{_ATTENTION} sinks return_lse"),
-    "attention_backward": _operation("backward", f"{_ATTENTION} result dout lse dlse"),
+    "attention": _operation("attention", f"{_ATTENTION} sinks return_lse return_rest"),
+    "attention_backward": _operation(
+        "backward",
+        f"{_ATTENTION} result dout lse lse_rest dlse return_dbias return_dmask",
+    ),
     "lightning_indexer": _operation(
         "indexer", f"q k scale {_KEY_RANGE} weights top_k return_scores seq_major"
     ),

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import nki.isa as nisa
 import nki.language as nl
 
+from portakern_nki.kernels.pair_sums import PairSums, Team, form_teams
 from portakern_nki.kernels.scoring import (
     KEY_TILE,
     Queries,
+    Rules,
     Settings,
     key_blocks,
-    locate,
     logits,
     require_trn2,
     visits,
 )
-from portakern_nki.kernels.selection import keep_rows, load_rows
+from portakern_nki.kernels.selection import keep, keep_rows, load_rows, where_above
 from portakern_nki.kernels.tiles import (
     PARTITIONS,
     DType,
@@ -49,6 +50,7 @@ from portakern_nki.kernels.tiles import (
 class _QueryTile(NamedTuple):
     """Views of HBM, since only one such tile is on the chip at a time."""
 
+    member: int  # which of the group's heads
     queries: Queries
     q: Tensor
     dout: Tensor
@@ -88,17 +90,24 @@ def attention_backward(
     v: Tensor,
     out: Tensor,
     dout: Tensor,
-    lse: Tensor,  # (batch, q_heads, q_len, 1)
+    lse: Tensor,  # (batch, q_heads, q_len, 1), or 2 with its rest; never -inf
     dlse: Tensor | None,
-    bounds: Tensor,  # these four as in the forward kernel
+    addend_shape: tuple[int, ...] | None,
+    bounds: Tensor,  # these seven as in the forward kernel
     mask: Tensor | None,
+    bias: Tensor | None,
+    alibi: Tensor | None,
+    constants: tuple[Any, ...],
     seeing: Tensor,
     seen: Tensor,
-    constants: tuple[Any, ...],
 ) -> tuple[Tensor, ...]:
-    """Return ``(dq, dk, dv)``, laid out like `q`, `k` and `v`."""
+    """Return ``(dq, dk, dv)``, laid out like `q`, `k` and `v`.
+
+    With `addend_shape`, a fourth result is the logits' gradient: see `form_teams`.
+    """
     require_trn2()
-    settings, dtype = Settings(*constants), operand_dtype(q, k, dout)
+    rules, settings = Rules(bounds, mask, bias, alibi), Settings(*constants)
+    dtype = operand_dtype(q, k, dout)
     results = tuple(
         result_tensor(x.shape, nl.float32 if settings.unrounded else x.dtype)
         for x in (q, k, v)
@@ -111,13 +120,14 @@ def attention_backward(
     deltas = nl.ndarray((group, q_len, 1), nl.float32, buffer=nl.private_hbm)
     dq_sums = nl.ndarray((group, q_len, head_dim), nl.float32, buffer=nl.private_hbm)
 
-    for batch, kv_head in own_share(list(each(range(batches), range(kv_heads)))):
+    def differentiate(batch: int, kv_head: int, sums: PairSums | None) -> None:
         tiles, places = [], []
         for member, rows in each(range(group), blocks(q_len, PARTITIONS)):
             head = kv_head * group + member
             at = batch, head, rows
             tile = _QueryTile(
-                locate(bounds, mask, *at),
+                member,
+                rules.locate(*at),
                 q=q[at],
                 dout=dout[at],
                 lse=lse[at],
@@ -133,11 +143,23 @@ def attention_backward(
             resident = _KeyTile(k[cache], v[cache], plane(seen, *cache), keys, dtype)
             for tile in tiles:
                 if visits(settings.spans, tile.queries.rows, keys):
-                    _accumulate(tile, resident, settings)
+                    _accumulate(tile, resident, sums, settings)
             resident.store(dk[cache], resident.dk, settings.scale)
             resident.store(dv[cache], resident.dv, 1.0)
         for tile, place in zip(tiles, places, strict=True):
             _store(place, load(tile.dq_sum), settings.scale, load(tile.seeing))
+
+    tasks = list(each(range(batches), range(kv_heads)))
+    if addend_shape is None:
+        teams = [Team([task]) for task in tasks]
+    else:
+        daddend, teams = form_teams(tasks, group, addend_shape)
+        results += (daddend,)
+    for team in own_share(teams):
+        for task in team.tasks:
+            differentiate(*task, team.sums)
+        if team.sums is not None:
+            team.sums.finish()
     return results
 
 
@@ -149,20 +171,17 @@ def _prepare(tile: _QueryTile, out: Tensor, dlse: Tensor | None) -> None:
     nisa.dma_copy(dst=tile.dq_sum, src=full(tile.dq_sum.shape, 0.0))
 
 
-def _accumulate(tile: _QueryTile, resident: _KeyTile, settings: Settings) -> None:
+def _accumulate(
+    tile: _QueryTile, resident: _KeyTile, sums: PairSums | None, settings: Settings
+) -> None:
     dtype, seeing = resident.dtype, load(tile.seeing)
     q, dout = load_rows(tile.q, seeing, dtype), load_rows(tile.dout, seeing, dtype)
     p, _, tanh = logits(
         transpose([q]), resident.k_t, tile.queries, resident.keys, settings
     )
-    bias = combine(load_rows(tile.lse, seeing), nl.multiply, -1.0)
-    nisa.activation(dst=p, op=nl.exp, data=p, bias=bias)
+    visible = None if sums is None else where_above(p, tile.queries.hidden_logit)
+    _exponentiate(p, load_rows(tile.lse, seeing))
 
-    rounded_p = p if dtype == nl.float32 else copy(p, dtype)
-    if tanh is not None:
-        update(tanh, nl.multiply, tanh)
-        update(tanh, nl.multiply, p)
-        p = combine(p, nl.subtract, tanh)  # times softcap's derivative, 1 - tanh^2
     ds = empty(p.shape)
     nisa.scalar_tensor_tensor(
         dst=ds,
@@ -172,7 +191,15 @@ def _accumulate(tile: _QueryTile, resident: _KeyTile, settings: Settings) -> Non
         op1=nl.multiply,
         operand1=p,
     )
+    if sums is not None:
+        keep(ds, visible)  # A weight of 0 does not cancel a NaN.
+        sums.add(tile.member, tile.queries.rows, resident.keys, ds)
+    if tanh is not None:
+        update(tanh, nl.multiply, tanh)
+        update(tanh, nl.multiply, ds)
+        ds = combine(ds, nl.subtract, tanh)  # times softcap's derivative, 1 - tanh^2
 
+    rounded_p = p if dtype == nl.float32 else copy(p, dtype)
     terms = [ds] if dtype == nl.float32 else _split(ds)
     for index, part in enumerate(blocks(p.shape[1], PARTITIONS)):
         add_product(resident.dv[index], [rounded_p[:, part]], [dout])
@@ -181,6 +208,15 @@ def _accumulate(tile: _QueryTile, resident: _KeyTile, settings: Settings) -> Non
     ds_t = [strip for term in terms for strip in transpose([term])]
     add_product(dq, ds_t, resident.k * len(terms))
     nisa.dma_copy(dst=tile.dq_sum, src=dq)
+
+
+def _exponentiate(values: Tile, lse: Tile) -> None:
+    """Turn logits into weights. A rest goes last, since lse would absorb it."""
+    update(lse, nl.multiply, -1.0)
+    if lse.shape[1] == 2:
+        update(values, nl.add, lse[:, 0:1])
+        lse = lse[:, 1:2]
+    nisa.activation(dst=values, op=nl.exp, data=values, bias=lse)
 
 
 def _split(ds: Tile) -> list[Tile]:

@@ -6,7 +6,15 @@ from typing import NamedTuple
 import nki.isa as nisa
 import nki.language as nl
 
-from portakern_nki.kernels.selection import FMIN, NAN, keep, where_above, where_number
+from portakern_nki.kernels.selection import (
+    FMIN,
+    FMIN_STEP,
+    INF,
+    keep,
+    where,
+    where_above,
+)
+from portakern_nki.kernels.tanh import scaled_tanh
 from portakern_nki.kernels.tiles import (
     BANK,
     PARTITIONS,
@@ -15,11 +23,13 @@ from portakern_nki.kernels.tiles import (
     blocks,
     combine,
     empty,
+    full,
     length,
     load,
     plane,
     product,
-    reciprocal,
+    reduce_last,
+    scale_add,
     stretch,
     update,
 )
@@ -36,21 +46,53 @@ class Settings(NamedTuple):
     spans: Spans
     scale: float
     softcap: float | None
-    mask_floor: float  # a mask hides a key at this value and below
+    mask_floor: float  # a mask hides a key at this value and below; 0 if boolean
     seq_major: bool
     unrounded: bool
 
 
 class Queries(NamedTuple):
-    """A tile of one head's queries, and what decides which keys they see."""
+    """A tile of one head's queries, and what decides their logits."""
 
     rows: slice
-    bounds: Tensor  # (rows, 2): the first key, and the one after the last
+    bounds: Tensor  # (rows, 2)
     mask: Tensor | None  # (q_len|1, kv_len|1)
+    bias: Tensor | None  # likewise
+    alibi: Tensor | None  # (rows, 3)
+
+    # range_select hides with FMIN in one instruction, but a bias may hold that number.
+    @property
+    def hidden_logit(self) -> float:
+        return FMIN if self.bias is None else -INF
+
+    @property
+    def lowest_logit(self) -> float:
+        return FMIN + FMIN_STEP if self.bias is None else FMIN
+
+
+class Rules(NamedTuple):
+    """The tensors that decide a call's logits. Entry points take them one by one.
+
+    `bounds` holds each query's first key, and the one after its last. `alibi` holds its
+    position, as the sum of two numbers, and minus its slope.
+    """
+
+    bounds: Tensor  # (batch|1, 1, q_len, 2)
+    mask: Tensor | None  # (batch|1, q_heads|1, q_len|1, kv_len|1)
+    bias: Tensor | None  # likewise
+    alibi: Tensor | None  # (batch|1, q_heads, q_len, 3)
+
+    def locate(self, batch: int, head: int, rows: slice) -> Queries:
+        mask, bias, alibi = (
+            None if x is None else plane(x, batch, head)
+            for x in (self.mask, self.bias, self.alibi)
+        )
+        bounds = plane(self.bounds, batch, head)[rows]
+        return Queries(rows, bounds, mask, bias, None if alibi is None else alibi[rows])
 
 
 class Logits(NamedTuple):
-    values: Tile  # FMIN where hidden
+    values: Tile  # the queries' `hidden_logit` where hidden
     row_max: Tile
     tanh: Tile | None  # of the capped scores, for the backward pass
 
@@ -70,16 +112,6 @@ def key_blocks(keys: slice) -> list[slice]:
     return blocks(keys.stop, PARTITIONS, keys.start)
 
 
-def locate(
-    bounds: Tensor, mask: Tensor | None, batch: int, head: int, rows: slice
-) -> Queries:
-    return Queries(
-        rows,
-        plane(bounds, batch, head)[rows],
-        None if mask is None else plane(mask, batch, head),
-    )
-
-
 def logits(
     q_t: Sequence[Tile],
     k_t: Sequence[Tile],
@@ -94,25 +126,83 @@ def logits(
     else:
         tanh = scaled_tanh(dots, settings.scale / settings.softcap)
         scores = combine(tanh, nl.multiply, settings.softcap)
-    if queries.mask is not None:
-        mask = load_mask(queries.mask, queries.rows, keys)
-        if queries.mask.dtype != nl.bool_:
-            update(scores, nl.add, mask)
-        hide_masked(scores, mask, settings.mask_floor)
-    return Logits(scores, hide_out_of_range(scores, queries.bounds, keys), tanh)
+    mask, bias = load_addends(queries, keys)
+    if mask is not None and settings.mask_floor < 0:
+        update(scores, nl.add, mask)
+    if bias is not None:
+        update(scores, nl.add, bias)
+    if queries.alibi is not None:
+        _add_alibi(scores, load(queries.alibi), keys)
+
+    if bias is None:
+        if mask is not None:
+            keep(scores, where_above(mask, settings.mask_floor), otherwise=FMIN)
+        return Logits(scores, hide_out_of_range(scores, queries.bounds, keys), tanh)
+    visible, _ = visible_pairs(queries, keys, mask, bias, settings.mask_floor)
+    keep(scores, where(visible, nl.equal, 1.0), otherwise=-INF)
+    return Logits(scores, reduce_last(scores, nl.maximum), tanh)
 
 
-def load_mask(mask: Tensor, rows: slice, keys: slice) -> Tile:
-    shape = length(rows), length(keys)
-    part = mask[
-        rows if mask.shape[0] > 1 else slice(0, 1),
-        keys if mask.shape[1] > 1 else slice(0, 1),
+def pairs_of(x: Tensor, rows: slice, keys: slice) -> Tensor:
+    """Index ``(q_len|1, kv_len|1)``, and leave an axis that broadcasts at size 1."""
+    return x[
+        rows if x.shape[0] > 1 else slice(0, 1),
+        keys if x.shape[1] > 1 else slice(0, 1),
     ]
-    return load(stretch(part, shape))
 
 
-def hide_masked(scores: Tile, mask: Tile, floor: float) -> None:
-    keep(scores, where_above(mask, floor), otherwise=FMIN)
+def load_addends(queries: Queries, keys: slice) -> tuple[Tile | None, Tile | None]:
+    """Load the mask and the bias, each as a whole tile of pairs."""
+    rows, shape = queries.rows, (length(queries.rows), length(keys))
+    mask, bias = (
+        None if x is None else load(stretch(pairs_of(x, rows, keys), shape))
+        for x in (queries.mask, queries.bias)
+    )
+    return mask, bias
+
+
+def _add_alibi(scores: Tile, alibi: Tile, keys: slice) -> None:
+    """The position's first part is a key's number, so its difference is exact."""
+    distances = empty(scores.shape)
+    nisa.iota(dst=distances, pattern=[[1, length(keys)]], offset=keys.start)
+    nisa.tensor_scalar(
+        dst=distances,
+        data=distances,
+        op0=nl.subtract,
+        operand0=alibi[:, 0:1],
+        op1=nl.subtract,
+        operand1=alibi[:, 1:2],
+    )
+    nisa.scalar_tensor_tensor(
+        dst=distances,
+        data=distances,
+        op0=nl.multiply,
+        operand0=-1.0,
+        op1=nl.maximum,
+        operand1=distances,
+    )
+    scale_add(scores, distances, alibi[:, 2:3], scores)
+
+
+def visible_pairs(
+    queries: Queries, keys: slice, mask: Tile | None, bias: Tile | None, floor: float
+) -> tuple[Tile, Tile]:
+    """Give 1 where a query sees a key and less elsewhere, and each row's maximum."""
+    if bias is None:
+        visible = full((length(queries.rows), length(keys)), 1.0)
+    else:
+        visible = combine(bias, nl.not_equal, -INF)
+    if mask is not None:
+        # Of truth values, "masked < visible" is "visible and not masked".
+        nisa.scalar_tensor_tensor(
+            dst=visible,
+            data=mask,
+            op0=nl.less_equal,
+            operand0=floor,
+            op1=nl.less,
+            operand1=visible,
+        )
+    return visible, hide_out_of_range(visible, queries.bounds, keys)
 
 
 def hide_out_of_range(scores: Tile, bounds: Tensor, keys: slice) -> Tile:
@@ -130,46 +220,3 @@ def hide_out_of_range(scores: Tile, bounds: Tensor, keys: slice) -> Tile:
         reduce_res=row_max,
     )
     return row_max
-
-
-def scaled_tanh(x: Tile, scale: float) -> Tile:
-    """Compute ``tanh(scale * x)`` to float32 rounding.
-
-    Built from the Scalar engine's exp, tanh would be off by 3e-5, and a cap of 50
-    would multiply that past the error bound. So take the [7/6] Pade approximant p/q at
-    half the argument, and apply the double-angle formula: 2pq / (p^2 + q^2).
-    """
-    half = combine(x, nl.multiply, scale / 2)
-    numbers = where_number(half)
-    nisa.tensor_scalar(
-        dst=half, data=half, op0=nl.maximum, operand0=-5.0, op1=nl.minimum, operand1=5.0
-    )
-    square = combine(half, nl.multiply, half)
-    p = _polynomial(square, (1.0, 378.0, 17325.0, 135135.0))
-    update(p, nl.multiply, half)
-    q = _polynomial(square, (28.0, 3150.0, 62370.0, 135135.0))
-    tanh = combine(p, nl.multiply, q)
-    update(p, nl.multiply, p)
-    update(q, nl.multiply, q)
-    update(p, nl.add, q)
-    update(tanh, nl.multiply, reciprocal(p))
-    update(tanh, nl.multiply, 2.0)
-    keep(tanh, numbers, otherwise=NAN)
-    return tanh
-
-
-def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
-    """Apply Horner's rule, from the highest power down."""
-    first, *middle, last = coefficients
-    value = combine(x, nl.multiply, first)
-    for coefficient in middle:
-        nisa.scalar_tensor_tensor(
-            dst=value,
-            data=value,
-            op0=nl.add,
-            operand0=coefficient,
-            op1=nl.multiply,
-            operand1=x,
-        )
-    update(value, nl.add, last)
-    return value

@@ -1,14 +1,11 @@
-"""The online softmax of a tile of queries."""
-
-from collections.abc import Sequence
+"""The sum of an online softmax, for a tile of queries."""
 
 import nki.isa as nisa
 import nki.language as nl
 
-from portakern_nki.kernels.scoring import Logits
+from portakern_nki.kernels.scoring import Logits, Queries
 from portakern_nki.kernels.selection import (
     FMIN,
-    FMIN_STEP,
     INF,
     NAN,
     keep,
@@ -16,31 +13,31 @@ from portakern_nki.kernels.selection import (
     where_number,
 )
 from portakern_nki.kernels.tiles import (
+    DType,
     Tile,
-    add_product,
     combine,
     copy,
     empty,
     full,
+    length,
     reciprocal,
     scale_add,
-    transpose,
     update,
 )
 
 
-class OnlineSoftmax:
-    """Running sums of ``exp(logit - row_max)``, alone and weighting the values."""
+class OnlineSum:
+    """The running sum of ``exp(logit - row_max)``."""
 
-    def __init__(self, rows: int, value_dim: int) -> None:
-        # Above FMIN, so that hidden keys get weight 0 even before any is visible.
-        self.row_max = full((rows, 1), FMIN + FMIN_STEP)
-        self.row_sum = full((rows, 1), 0.0)
-        self.acc = full((rows, value_dim), 0.0)
+    def __init__(self, queries: Queries) -> None:
+        # Above a hidden key's logit, so that it gets weight 0 before any is visible.
+        self.row_max = full((length(queries.rows), 1), queries.lowest_logit)
+        self.row_sum = full(self.row_max.shape, 0.0)
 
-    def add_keys(self, logits: Logits, v: Sequence[Tile]) -> None:
+    def add_keys(self, logits: Logits, dtype: DType = nl.float32) -> tuple[Tile, Tile]:
+        """Return their weights, and the factor by which earlier weights shrink."""
         factor = self._raise_max(logits.row_max)
-        weights, tile_sum = empty(logits.values.shape, v[0].dtype), empty(factor.shape)
+        weights, tile_sum = empty(logits.values.shape, dtype), empty(factor.shape)
         nisa.activation(
             dst=weights,
             op=nl.exp,
@@ -51,29 +48,37 @@ class OnlineSoftmax:
             reduce_cmd=nisa.reduce_cmd.reset_reduce,
         )
         scale_add(self.row_sum, self.row_sum, factor, tile_sum)
-        add_product(self.acc, transpose([weights]), v, factor)
+        return weights, factor
 
-    def add_sink(self, sink: Tile) -> None:
-        """Call this last, or a large sink would flush half-precision weights to 0."""
+    def add_sink(self, sink: Tile) -> Tile:
+        """Return the factor by which earlier weights shrink."""
         factor = self._raise_max(sink)
         scale_add(self.row_sum, self.row_sum, factor, _decay(sink, self.row_max))
-        update(self.acc, nl.multiply, factor)
+        return factor
 
-    def finish(self) -> tuple[Tile, Tile]:
-        """Return the weighted mean and ``lse``: 0 and -inf for a row with no weight."""
+    def finish(self, acc: Tile, with_rest: bool) -> list[Tile]:
+        """Divide `acc` by the sum. Return ``lse``, and its rest if asked.
+
+        A row with no weight gets 0, -inf and 0.
+        """
         has_weight = where(self.row_sum, nl.not_equal, 0.0)
         inverse = reciprocal(self.row_sum)
         keep(inverse, has_weight)
-        update(self.acc, nl.multiply, inverse)
+        update(acc, nl.multiply, inverse)
 
         # The Scalar engine's log gives garbage for 0 and NaN.
-        lse = copy(self.row_sum)
-        keep(lse, where(self.row_sum, nl.greater, 0.0), otherwise=1.0)
-        nisa.activation(dst=lse, op=nl.log, data=lse)
-        update(lse, nl.add, self.row_max)
+        log_sum = copy(self.row_sum)
+        keep(log_sum, where(self.row_sum, nl.greater, 0.0), otherwise=1.0)
+        nisa.activation(dst=log_sum, op=nl.log, data=log_sum)
+        lse = combine(log_sum, nl.add, self.row_max)
         keep(lse, has_weight, otherwise=-INF)
         keep(lse, where_number(self.row_sum), otherwise=NAN)
-        return self.acc, lse
+        if not with_rest:
+            return [lse]
+        rest = combine(self.row_max, nl.subtract, lse)
+        update(rest, nl.add, log_sum)
+        keep(rest, has_weight)
+        return [lse, rest]
 
     def _raise_max(self, candidate: Tile) -> Tile:
         """Return the factor that carries the sums over to the new maximum."""

@@ -60,6 +60,12 @@ def check_queries(spec: Array) -> None:
 
 
 def check_keyed_form(form: KeyedCall) -> None:
+    if form.scoring.dropout is not None:
+        raise DeclinedError(
+            "dropout's pattern is Philox's, which needs 64-bit products of 32-bit "
+            "integers, and Neuron's engines have no such multiplication; "
+            "use dropout=0 to stay on NKI"
+        )
     check_queries(form.q)
     _check_dtype(form.kv.k)
     value_dim = 0 if form.kv.v is None else form.kv.value_dim

@@ -11,7 +11,8 @@ from portakern_nki.launch.arrays import (
     launch,
     stored,
 )
-from portakern_nki.launch.scoring import Rows, lower
+from portakern_nki.launch.rows import Rows
+from portakern_nki.launch.scoring import lower
 
 
 def prepare(form: AttentionCall) -> Run:
@@ -27,7 +28,6 @@ def run(call: AttentionCall) -> Results:
         sinks = array_namespace(sinks).broadcast_to(sinks[:, None, None], shape)
         sinks = rows.fold(sinks)
     k, v = stored(call.kv.k, call.seq_major), stored(call.kv.v, call.seq_major)
-    out, lse = launch(
-        attention, rows.to_kernel(call.q), k, v, sinks, *lower(call, rows)
-    )
-    return rows.from_kernel(out), lse.reshape(rows.shape)
+    q, lowered = rows.to_kernel(call.q), lower(call, rows)
+    out, *lses = launch(attention, q, k, v, sinks, call.return_rest, *lowered)
+    return rows.from_kernel(out), *(x.reshape(rows.shape) for x in lses)

@@ -1,4 +1,4 @@
-"""Lower key ranges and masks to what the kernels read.
+"""Lower a call's scoring to what the kernels read.
 
 A kernel is compiled anew for each value of a constant. So which keys a query sees
 is always data, and constants only say which tiles need no visit.
@@ -14,54 +14,27 @@ from portakern._contract.calls import AttentionCall, BackwardCall, KeyedCall
 from portakern._contract.dtypes import FLOATS, Array, dtype_name
 from portakern._contract.key_range import Band, band_of, bounds_of
 from portakern_nki.kernels.scoring import KEY_TILE, Settings, Spans
-from portakern_nki.kernels.selection import FMIN, FMIN_STEP
 from portakern_nki.kernels.tiles import PARTITIONS, blocks
 from portakern_nki.kernels.visibility import visibility
-from portakern_nki.launch.arrays import cast, laid_out, launch, stored, strides, upload
+from portakern_nki.launch.addends import alibi_table, narrow_bias, narrow_mask
+from portakern_nki.launch.arrays import cast, launch, upload
+from portakern_nki.launch.rows import Rows
 
 
 class Lowered(NamedTuple):
-    """The last five arguments of both attention kernels."""
+    """The last seven arguments of both attention kernels."""
 
     bounds: Array
     mask: Array | None
+    bias: Array | None
+    alibi: Array | None
+    constants: tuple[object, ...]
     seeing: Array
     seen: Array
-    constants: tuple[object, ...]
-
-
-class Rows:
-    """How queries are laid along the partitions.
-
-    A few queries would leave most partitions idle, so then the heads of a group are
-    folded into one head with that many more queries.
-    """
-
-    def __init__(self, call: AttentionCall | BackwardCall) -> None:
-        batch, q_heads, q_len, _ = call.q.shape
-        self.mask = mask = _without_repeats(call.scoring.mask)
-        # Folding a mask that broadcasts along just one of the two would expand it.
-        foldable = mask is None or mask.shape[1:3] in ((1, 1), (q_heads, q_len))
-        group = q_heads // call.kv.kv_heads
-        self.folds = group if foldable and q_len < PARTITIONS else 1
-        self.shape = batch, q_heads, q_len
-        self.seq_major = call.seq_major
-
-    def fold(self, array: Array) -> Array:
-        """Rearrange ``(batch|1, q_heads, q_len, n)``."""
-        batch, heads, length, width = array.shape
-        return array.reshape(batch, heads // self.folds, length * self.folds, width)
-
-    def to_kernel(self, array: Array) -> Array:
-        return stored(self.fold(array), self.seq_major)
-
-    def from_kernel(self, array: Array) -> Array:
-        array = stored(array, self.seq_major).reshape(*self.shape, array.shape[3])
-        return laid_out(array, self.seq_major)
 
 
 def lower(call: AttentionCall | BackwardCall, rows: Rows) -> Lowered:
-    scale, softcap, mask = call.scoring.scale, call.scoring.softcap, rows.mask
+    scale, softcap = call.scoring.scale, call.scoring.softcap
     q_len, kv_heads, kv_len = call.q.shape[2], call.kv.kv_heads, call.kv.kv_len
     band, cuts = band_of(call), bounds_of(call)
     edges = _band_edges(band, q_len, rows.folds)
@@ -71,16 +44,18 @@ def lower(call: AttentionCall | BackwardCall, rows: Rows) -> Lowered:
     else:
         spans = ((0, kv_len),) * len(blocks(q_len * rows.folds, PARTITIONS))
 
+    mask = None if rows.mask is None else narrow_mask(rows.fold(rows.mask))
+    bias = None if rows.bias is None else narrow_bias(rows.fold(rows.bias))
+    alibi = None if call.scoring.alibi_slopes is None else rows.fold(alibi_table(call))
     floor = 0.0
-    if mask is not None:
-        mask = _narrow_mask(rows.fold(mask) if mask.shape[1] > 1 else mask)
-        floor = 0.0 if dtype_name(mask) == "bool" else FLOATS[dtype_name(mask)].lowest
+    if mask is not None and dtype_name(mask) != "bool":
+        floor = FLOATS[dtype_name(mask)].lowest
 
-    if mask is None and all(cut is None for cut in cuts):
+    if all(array is None for array in (mask, bias, *cuts)):
         flags = _band_visibility(edges, kv_len)
         seeing, seen = (upload(array, call.q) for array in flags)
     else:
-        seeing, seen = launch(visibility, bounds, mask, spans, floor, kv_len)
+        seeing, seen = launch(visibility, bounds, mask, bias, spans, floor, kv_len)
         seen = seen.reshape(seen.shape[0], min(seen.shape[1], kv_heads), -1, kv_len)
         seen = array_namespace(seen).max(seen, axis=2)[..., None]
 
@@ -88,7 +63,7 @@ def lower(call: AttentionCall | BackwardCall, rows: Rows) -> Lowered:
     settings = Settings(
         spans, float(scale), softcap, floor, call.seq_major, call.unrounded
     )
-    return Lowered(bounds, mask, seeing, seen, tuple(settings))
+    return Lowered(bounds, mask, bias, alibi, tuple(settings), seeing, seen)
 
 
 def key_bounds(call: KeyedCall) -> Array:
@@ -148,20 +123,3 @@ def _band_visibility(
     if seeing.any():
         seen[0, 0, int(edges[seeing].min()) : int(edges[seeing].max())] = 1
     return seeing.astype(np.float32).reshape(1, 1, -1, 1), seen
-
-
-def _without_repeats(mask: Array | None) -> Array | None:
-    """Undo a broadcast, which making the mask dense would fill in."""
-    steps = strides(mask)
-    if mask is None or steps is None:
-        return mask
-    return mask[tuple(slice(None if step else 1) for step in steps)]
-
-
-def _narrow_mask(mask: Array) -> Array:
-    """Turn float64 into float32 that hides the same keys, no more and no fewer."""
-    if dtype_name(mask) != "float64":
-        return mask
-    xp = array_namespace(mask)
-    biases = xp.clip(mask, min=FMIN + FMIN_STEP)
-    return cast(xp.where(mask <= FLOATS["float64"].lowest, mask, biases), "float32")

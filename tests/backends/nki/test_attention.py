@@ -10,11 +10,12 @@ from portakern._dispatch import Route
 from tests.backends.nki.targets import TARGET
 from tests.support import oracle
 from tests.support.accuracy import assert_rows_close, assert_same
-from tests.support.cases import Shape, backward_inputs, normal, qkv
+from tests.support.cases import Shape, alibi_slopes, backward_inputs, normal, qkv
 from tests.support.checks import check_attention, check_backward, gradients
 
 RANDOM = np.random.default_rng(4)
-SINKS = np.arange(4.0)
+SINKS, SLOPES = np.arange(4.0), alibi_slopes(4)
+PLACES = np.arange(140) * 37 % 700 - 150
 
 
 def check_both_passes(nki, inputs, **options):
@@ -35,6 +36,8 @@ def check_both_passes(nki, inputs, **options):
         (140, 600, {"mask": RANDOM.random((4, 140, 600)) < 0.01}),
         (140, 600, {"mask": RANDOM.standard_normal((140, 1))}),
         (70, 520, {"causal": True, "sinks": SINKS}),
+        (140, 600, {"alibi_slopes": SLOPES, "q_offset": PLACES, "window": (90, 400)}),
+        (70, 520, {"alibi_slopes": SLOPES, "q_offset": PLACES[:70], "sinks": SINKS}),
     ],
 )
 def test_options_across_tiles(nki, rng, q_len, kv_len, options):
@@ -54,7 +57,9 @@ def test_short_calls_fold_their_heads_with_any_mask(nki, rng, layout, shape):
 
 def test_largest_heads_fit_the_chip(nki, rng):
     inputs = backward_inputs(rng, Shape((), 8, 1, 128, 520, 1024))
-    check_both_passes(nki, inputs, softcap=30.0, mask=np.zeros(520, np.float32))
+    zeros = np.zeros(520, np.float32)
+    added = {"mask": zeros, "bias": zeros, "alibi_slopes": alibi_slopes(8)}
+    check_both_passes(nki, inputs, softcap=30.0, **added)
 
 
 def test_error_does_not_grow_with_the_number_of_key_tiles(nki, rng):
@@ -122,8 +127,9 @@ def test_a_float64_mask_hides_only_at_its_own_lowest_value(nki, rng):
 @pytest.mark.parametrize("kind", [int, np.array])
 def test_a_new_decode_position_compiles_nothing(chip, rng, q_len, kind):
     arrays, counts = qkv(rng, Shape((), 2, 1, q_len, 1100)), []
+    options = {"window": (600, 0), "alibi_slopes": SLOPES[:2]}
     for offset in 0, 1, 511, 512, 1100 - q_len:
-        check_attention(TARGET, *arrays, window=(600, 0), q_offset=kind(offset))
+        check_attention(TARGET, *arrays, **options, q_offset=kind(offset))
         counts.append(len(chip.programs))
     assert counts == [1 if kind is int else 2] * 5
     assert chip.launches.count("attention") == 5
@@ -132,9 +138,11 @@ def test_a_new_decode_position_compiles_nothing(chip, rng, q_len, kind):
 @pytest.mark.parametrize("kind", ["q_offset", "q_offsets"])
 def test_a_part_of_a_call_counts_from_its_origin(nki, rng, kind):
     q, k, v = qkv(rng, Shape((1,), 4, 2, 9, 20))
-    expected = oracle.attention(q, k, v, window=(4, 1), q_offset=6, key_range=(7, 14))
+    options = {"window": (4, 1), "q_offset": 6, "key_range": (7, 14)}
+    expected = oracle.attention(q, k, v, alibi_slopes=SLOPES, **options)
     fields = {"q": q[:, 2:, 3:], "k": k[:, 1:, 5:], "v": v[:, 1:, 5:]}
     fields |= {"first_head": 2, "first_query": 3, "first_key": 5}
+    fields["alibi_slopes"] = SLOPES[2:]
     fields |= {"behind": 4, "ahead": 1, "start": 7, "stops": np.array([[14]])}
     fields[kind] = 6 if kind == "q_offset" else np.array([[6]])
     call = build(AttentionCall, fields | {"scale": q.shape[3] ** -0.5})
@@ -152,9 +160,10 @@ def test_tiles_outside_the_band_are_left_out(chip, rng):
     assert costs[2] < 0.5 * costs[0]
 
 
-def test_a_broadcast_mask_is_not_expanded(chip, rng):
-    arrays, row = qkv(rng, Shape((1,), 4, 2, 5, 9)), np.arange(9) < 7
-    pk.attention(*arrays, mask=row, backend="nki")
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_a_broadcast_view_is_not_expanded(chip, rng, name):
+    arrays, row = qkv(rng, Shape((1,), 4, 2, 5, 9)), normal(rng, 9)
+    pk.attention(*arrays, **{name: row}, backend="nki")
     programs = set(chip.programs)
-    pk.attention(*arrays, mask=np.broadcast_to(row, (1, 4, 5, 9)), backend="nki")
+    pk.attention(*arrays, **{name: np.broadcast_to(row, (1, 4, 5, 9))}, backend="nki")
     assert chip.programs == programs

@@ -46,6 +46,17 @@ def test_declined(chip, function, arguments, reason):
     assert not chip.launches
 
 
+@pytest.mark.parametrize("seed", [1, np.array([1])])
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [(pk.attention, [X] * 3), (pk.attention_backward, [*[X] * 5, ones(1, 2)])],
+)
+def test_dropout_is_declined(chip, function, arguments, seed):
+    with pytest.raises(pk.BackendError, match="Philox's, which needs 64-bit products"):
+        function(*arguments, dropout=0.1, seed=seed, backend="nki")
+    assert not chip.launches
+
+
 def test_top_k_past_the_limit_is_native_when_there_are_fewer_keys(chip):
     indices = pk.lightning_indexer(X, X, ones(1, 2), 5000, backend="nki")
     assert indices[0, 0].tolist() == [0, 1] + [-1] * 4998

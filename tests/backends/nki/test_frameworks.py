@@ -70,14 +70,38 @@ def test_every_kernel_runs(neuron, chip, rng, dtype, layout):
     checks.check_attention(neuron, q, k, v, sinks=normal(rng, 4), layout=layout)
     ranges = {"causal": True, "q_offset": np.array([1, 4]), "layout": layout}
     mask = rng.random((2, 4, 5, 9)) < 0.7
-    checks.check_backward(neuron, dout, q, k, v, mask=mask, **ranges)
+    added = {"bias": cases.bias(rng, (5, 9)), "alibi_slopes": cases.alibi_slopes(4)}
+    checks.check_backward(neuron, dout, q, k, v, mask=mask, **added, **ranges)
     inputs = indexer_inputs(rng, SHAPE, dtype, layout=layout)
     checks.check_indexer(neuron, *inputs, 12, **ranges)
     assert chip.launches == [
         *("rope", "qk_norm_rope", "attention"),
-        *("visibility", "attention", "visibility", "attention_backward"),
+        *("visibility", "attention"),
+        *("visibility", "softmax_sums", "attention_backward"),
         "lightning_indexer",
     ]
+
+
+@pytest.mark.parametrize("q_offset", [2, np.int32([[-3], [4]]) + np.arange(5) % 2])
+def test_a_coarse_lse_is_refined_on_the_device(neuron, rng, q_offset):
+    dout, q, k, v = backward_inputs(rng, SHAPE)
+    mask = np.where(np.arange(5)[:, None] % 2, -3e38, 0).astype(np.float32)
+    options = {"alibi_slopes": cases.alibi_slopes(4), "q_offset": q_offset}
+    checks.check_backward(neuron, dout, q, k, v, mask=mask, **options)
+
+
+@pytest.mark.parametrize("q_offset", [2**31 - 1, -(2**31)])
+def test_alibi_at_the_ends_of_int32(neuron, rng, q_offset):
+    options = {"alibi_slopes": np.float32([1e-9] * 4), "q_offset": np.int32([q_offset])}
+    checks.check_attention(neuron, *qkv(rng, SHAPE._replace(q_len=20)), **options)
+
+
+@pytest.mark.parametrize("neuron", ["torch"], indirect=True)
+def test_dropout_falls_back(neuron, chip, rng):
+    neuron = dataclasses.replace(neuron, lacks=())
+    with pytest.warns(pk.FallbackWarning, match="64-bit products"):
+        checks.check_backward(neuron, *backward_inputs(rng, SHAPE), dropout=0.5, seed=1)
+    assert not chip.launches
 
 
 def test_a_bad_position_on_the_device_gives_nan(neuron, rng):
@@ -93,7 +117,7 @@ def test_torch_autograd_uses_the_backward_kernel(neuron, chip, rng):
     pk.attention(*leaves, causal=True).backward(to_torch(dout))
     results = [from_torch(leaf.grad) for leaf in leaves]
     checks.assert_gradients(neuron, results, dout, *arrays, causal=True)
-    assert chip.launches == ["attention", "attention_backward"]
+    assert chip.launches == ["attention", "softmax_sums", "attention_backward"]
 
 
 @pytest.mark.parametrize("neuron", ["torch"], indirect=True)
@@ -120,7 +144,7 @@ def test_jax_differentiates_under_jit_with_a_traced_position(neuron, chip, rng):
             neuron, results, *inputs, causal=True, q_offset=position
         )
     kernels = sorted(program[0] for program in chip.programs)
-    assert kernels == ["attention", "attention_backward", "visibility"]
+    assert kernels == ["attention", "attention_backward", "softmax_sums", "visibility"]
 
 
 def test_a_declined_call_falls_back_with_one_warning(neuron, chip, rng):
