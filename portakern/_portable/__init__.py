@@ -32,7 +32,8 @@ OPERATIONS = {
         indexer.run, f"{_KEYS} weights top_k return_scores seq_major"
     ),
     "sparse_attention": operation(
-        sparse.run, "q k v scale indices sinks return_lse unrounded seq_major"
+        sparse.run,
+        "q k v scale indices sinks return_lse return_rest unrounded seq_major",
     ),
 }
 

@@ -40,7 +40,8 @@ def _attend(
         for run in runs(indices.shape[3], KEY_BLOCK):
             _add_keys(space, softmax, q, k, v, indices[..., run])
     out, lse = softmax.finish(head_column(call.sinks, block.heads))
-    return space.narrow(out, call.q, call.unrounded), lse
+    results = space.narrow(out, call.q, call.unrounded), lse
+    return (*results, softmax.rest()) if call.return_rest else results
 
 
 def _add_keys(

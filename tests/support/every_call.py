@@ -31,6 +31,27 @@ def attention(target, rng, dtype):
     checks.check_backward(target, *inputs, causal=True, layout="bshd")
 
 
+def scores(target, rng, dtype):
+    inputs = cases.backward_inputs(rng, SHAPE, dtype)
+    options = {
+        "causal": True,
+        "q_offset": rng.integers(9, size=(2, 3)),
+        "bias": cases.bias(rng, (1, 4, 1, 9), dtype),
+        "alibi_slopes": cases.alibi_slopes(4),
+    }
+    checks.check_backward(target, *inputs, **options)
+    # Only here: ndonnx takes seconds over the generator's hundreds of operations.
+    seed = np.array([2**40 + 3])
+    checks.check_weights(target, *inputs[1:3], **options, dropout=0.3, seed=seed)
+
+
+def filled_rows(target, rng, dtype):
+    dout, q, k, v = cases.backward_inputs(rng, SHAPE._replace(batch=()), dtype)
+    bias = cases.normal(rng, (3, 9))
+    q[:, 1], bias[1] = 0, -1e9 if dtype != "float64" else -1e30
+    checks.check_backward(target, dout, q, k, v, bias=bias)
+
+
 def far_ranges(target, rng, dtype):
     checks.check_attention(
         target,
@@ -96,6 +117,8 @@ def builders(target, rng, dtype):
 
 CHECKS = [
     attention,
+    scores,
+    filled_rows,
     far_ranges,
     no_keys,
     rope,

@@ -21,6 +21,7 @@ from portakern._libraries.dask import (
     merge,
     planning,
     rope,
+    weights,
 )
 from portakern._libraries.numpy import numpy_dtype
 
@@ -29,6 +30,7 @@ _GRAPHS: dict[str, Any] = {
     "attention": attention.build,
     "sparse_attention": attention.build,
     "attention_backward": backward.build,
+    "attention_weights": weights.build,
     "lightning_indexer": indexer.build,
 }
 

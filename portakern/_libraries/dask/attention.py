@@ -6,12 +6,12 @@ import numpy as np
 
 from portakern._contract.calls import AttentionCall, Origin, Results
 from portakern._contract.fields import replace
-from portakern._libraries.batching import run_on_host
 from portakern._libraries.dask.graph import Graph
 from portakern._libraries.dask.grid import plan_grid
 from portakern._libraries.dask.merge import merge_parts, out_and_lse
 from portakern._libraries.dask.ordering import by_queries, head_by_head
 from portakern._libraries.dask.pairs import run_pairs
+from portakern._libraries.dask.sums import attend_exactly
 
 
 def build(call: AttentionCall, backend: str | None) -> Results:
@@ -32,4 +32,4 @@ def _attend(call: AttentionCall, kv_len: int, backend: str | None) -> Results:
         here = (indices < first + call.kv.kv_len) | (indices >= kv_len)
         local = np.where(here & (indices >= first), indices - first, -1)
         call = replace(call, indices=local, **Origin()._asdict())
-    return run_on_host(call, backend)
+    return attend_exactly(call, backend)

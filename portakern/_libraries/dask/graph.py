@@ -13,11 +13,13 @@ import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
+from dask.utils import ensure_dict
 
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import FIELDS, AnyCall, arrays_of, replace
 from portakern._libraries.dask import planning
 from portakern._libraries.dask.grid import Cuts, Index, along, lengths
+from portakern._libraries.dask.recipes import Recipe, recipe_for
 from portakern._libraries.numpy import LIBRARY as NUMPY
 from portakern._libraries.numpy import numpy_dtype
 from portakern._threads import thread_limit
@@ -48,6 +50,16 @@ class Chunk:
         return values
 
 
+class Again(NamedTuple):
+    """Stands for a chunk that a task will make for itself, if it needs it."""
+
+    recipe: Recipe
+    accept: Callable[[Array], Array]
+
+    def make(self) -> Array:
+        return self.accept(self.recipe.make())
+
+
 def _chunk(argument: str, array: Array, index: Index) -> Chunk:
     """Find a chunk by its leading numbers. Axes of size 1 broadcast."""
     index += (0,) * (array.ndim - len(index))
@@ -74,7 +86,9 @@ class Graph:
         self._operation = operation
         self._token = tokenize(operation, _map(_with_strides, np.ndarray, identity))
         self._tasks: dict[Any, Task] = {}
-        self._inputs: list[Array] = []
+        self._inputs: dict[Any, Array] = {}  # by name
+        self._sources: dict[Any, dict[Any, Any]] = {}  # the graphs of some of them
+        self._recipes: dict[Any, Recipe | None] = {}
 
     def cut(self, argument: str, array: Array, axes: Sequence[Cuts]) -> partial[Chunk]:
         """Cut an argument's leading axes, and leave the others whole."""
@@ -89,7 +103,7 @@ class Graph:
         else:
             array = array.rechunk(tuple(chunks), method="tasks")
         array = planning.settled(array)
-        self._inputs.append(array)
+        self._inputs[array.name] = array
         return partial(_chunk, argument, array)
 
     def cut_call(
@@ -105,6 +119,16 @@ class Graph:
             call, **{n: x(along(axes[n], numbers)) for n, x in chunks.items()}
         )
 
+    def again(self, chunk: Chunk) -> Again | Chunk:
+        """Keep a task from depending on a chunk, if that is cheap to make again."""
+        name = chunk.key[0]
+        if name not in self._sources:
+            self._sources[name] = ensure_dict(self._inputs[name].__dask_graph__())
+        if chunk.key not in self._recipes:
+            self._recipes[chunk.key] = recipe_for(self._sources[name], chunk.key)
+        recipe = self._recipes[chunk.key]
+        return chunk if recipe is None else Again(recipe, chunk.accept)
+
     def task(self, step: str, function: Callable[..., Any], *arguments: Any) -> TaskRef:
         """Add a task. Its arguments are nests of tuples, `Chunk` and other tasks."""
         key = (self._name(step), len(self._tasks))
@@ -114,11 +138,15 @@ class Graph:
         return TaskRef(key)
 
     def combine(
-        self, step: str, function: Callable[..., Any], parts: Sequence[Any]
+        self,
+        step: str,
+        function: Callable[..., Any],
+        parts: Sequence[Any],
+        fan_in: int = FAN_IN,
     ) -> Any:
         """Reduce parts to one by a fixed tree, which keeps their order."""
         while len(parts) > 1:
-            groups = (parts[i : i + FAN_IN] for i in range(0, len(parts), FAN_IN))
+            groups = (parts[i : i + fan_in] for i in range(0, len(parts), fan_in))
             parts = [
                 self.task(step, function, *group) if len(group) > 1 else group[0]
                 for group in groups
@@ -128,7 +156,13 @@ class Graph:
     def arrays(self, *outputs: Output) -> tuple[Array, ...]:
         """Finish the graph, and give it out as one array for each output."""
         name = self._name("tasks")
-        tasks = HighLevelGraph.from_collections(name, self._tasks, self._inputs)
+        inputs = list(self._inputs.values())
+        tasks = HighLevelGraph.from_collections(name, self._tasks, inputs)
+        # Dask may fuse a layer away unless it is told that recipes read it.
+        if data := {n for x in self._recipes.values() if x for n in x.names}:
+            for source, layer in tasks.layers.items():
+                if not (tasks.dependencies[source] or data.isdisjoint(layer)):
+                    tasks.dependencies[name].add(source)
         return tuple(self._array(tasks, name, output) for output in outputs)
 
     def _array(self, tasks: HighLevelGraph, tasks_name: str, output: Output) -> Array:

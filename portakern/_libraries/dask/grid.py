@@ -103,6 +103,11 @@ class Grid(NamedTuple):
         """The axes of the indices that the indexer gives and sparse attention takes."""
         return (*self.batch, self.kv_heads, self.queries)
 
+    def pair_axes(self, shape: Sequence[int]) -> tuple[Cuts, ...]:
+        """The axes of an array of this shape that broadcasts to the scores."""
+        axes = zip((*self.q_axes, self.keys), shape, strict=True)
+        return tuple((0, 1) if size == 1 else cuts for cuts, size in axes)
+
     def blocks(self) -> Iterator[Block]:
         group = self.q_heads[-1] // max(self.kv_heads[-1], 1)
         for *batch, heads, queries in indices_of(self.q_axes):

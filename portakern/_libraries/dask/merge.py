@@ -1,4 +1,4 @@
-"""Join partial attention results through their ``lse``."""
+"""Join partial attention results through their ``lse`` and its rest."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,9 +28,9 @@ def build(outs: Results, lses: Results, sinks: Array | None) -> Results:
     ]
     parts: dict[Index, list[Any]] = {}
     for index in indices_of(axes):
-        parts[index] = [(out(index), lse(index)) for out, lse in chunked]
+        parts[index] = [(out(index), lse(index), 0) for out, lse in chunked]
         if len(outs) == 1:  # Even alone, the rows that saw no key become zeros.
-            parts[index] = [graph.task("merge", _join, *parts[index])]
+            parts[index] = [graph.task("merge", join, *parts[index])]
     out = Result(outs[0].shape, dtype_name(outs[0]))
     return out_and_lse(graph, merge_parts(graph, parts, axes, out, sinks), axes, out)
 
@@ -47,7 +47,7 @@ def merge_parts(
     results = {}
     for index in indices_of(axes):
         if index in parts:
-            total = graph.combine("merge", _join, parts[index])
+            total = graph.combine("merge", join, parts[index])
         else:
             shape = (*shape_of(axes, index), out.shape[-1])
             total = graph.task("blank", _see_nothing, shape, acc_dtype(out))
@@ -65,15 +65,30 @@ def out_and_lse(
     )
 
 
+def join(*parts: Results) -> Results:
+    """Merge ``(out, lse, rest)``. Less the largest, an ``lse`` can hold its rest."""
+    top = np.max([lse for _, lse, _ in parts], axis=0)
+    top = np.where(top == -np.inf, 0, top)
+    outs = tuple(out.astype(top.dtype, copy=False) for out, _, _ in parts)
+    logs = tuple((lse - top) + rest for _, lse, rest in parts)
+    out, log_sum = NUMPY.merge(outs, logs, None)
+    lse = top + log_sum
+    return out, lse, np.where(lse == -np.inf, 0, (top - lse) + log_sum)
+
+
+def with_sinks(total: Results, sinks: Array | None) -> Results:
+    if sinks is None:
+        return total
+    out, lse, _ = total
+    return join(
+        total, (np.zeros_like(out), np.broadcast_to(sinks[:, None], lse.shape), 0)
+    )
+
+
 def _see_nothing(shape: tuple[int, ...], dtype: str) -> Results:
-    return np.zeros(shape, dtype), np.full(shape[:-1], -np.inf, dtype)
-
-
-def _join(*parts: Results, sinks: Array | None = None) -> Results:
-    outs = tuple(out.astype(lse.dtype, copy=False) for out, lse in parts)
-    return NUMPY.merge(outs, tuple(lse for _, lse in parts), sinks)
+    return np.zeros(shape, dtype), np.full(shape[:-1], -np.inf, dtype), 0
 
 
 def _finish(total: Results, sinks: Array | None, dtype: str) -> Results:
-    out, lse = total if sinks is None else _join(total, sinks=sinks)
+    out, lse, _ = with_sinks(total, sinks)
     return out.astype(numpy_dtype(dtype), copy=False), lse

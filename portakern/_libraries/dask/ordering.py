@@ -6,7 +6,7 @@ dropped. No kernel waits for another, and so none of the parallelism is lost.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from dask.task_spec import TaskRef
@@ -14,7 +14,7 @@ from dask.task_spec import TaskRef
 from portakern._contract.calls import KeyedCall
 from portakern._contract.fields import FIELDS, arrays_of
 from portakern._libraries.dask.graph import FAN_IN, Graph
-from portakern._libraries.dask.grid import Block, Grid, Index
+from portakern._libraries.dask.grid import Block, Cuts, Grid, Index
 
 Key = TypeVar("Key")
 
@@ -26,24 +26,37 @@ def by_keys(pairs: Pairs) -> Mapping[Index, list[TaskRef]]:
     return _grouped(pairs, _k_index)
 
 
+def by_bias(pairs: Pairs, axes: Sequence[Cuts]) -> Mapping[Index, list[TaskRef]]:
+    """Group results by the chunk of a bias that they read. Its axes may broadcast."""
+
+    def index(pair: tuple[Block, int]) -> Index:
+        numbers = zip((*pair[0].q_index, pair[1]), axes, strict=True)
+        return tuple(0 if cuts == (0, 1) else i for i, cuts in numbers)
+
+    return _grouped(pairs, index)
+
+
 def by_queries(
     graph: Graph, pairs: Pairs, call: KeyedCall, partial_size: int
 ) -> Mapping[Index, list[TaskRef]]:
     """Group the pairs' results, so that the larger side streams through memory.
 
-    Where all queries meet all keys, one side must stay while the other passes.
     Dask finishes one chunk of queries at a time, which makes the keys stay.
-    `partial_size` counts the numbers in one partial result for all the queries.
     """
-    waiting, fields = (
-        FAN_IN * partial_size * max(4, call.q.dtype.itemsize),
-        FIELDS[type(call)],
-    )
-    q_side = [x for n, x in arrays_of(call).items() if "keys" not in fields[n].axes]
-    k_side = [x for x in call.kv if x is not None]
-    if waiting + _bytes(q_side) < _bytes(k_side):
+    if keys_pass(call, partial_size):
         pairs = _together(graph, pairs, _k_index)
     return _grouped(pairs, lambda pair: pair[0].q_index)
+
+
+def keys_pass(call: KeyedCall, partial_size: int) -> bool:
+    """Where all queries meet all keys, one side must stay while the other passes.
+
+    `partial_size` counts the numbers in one partial result for all the queries.
+    """
+    waiting = FAN_IN * partial_size * max(4, call.q.dtype.itemsize)
+    fields = FIELDS[type(call)]
+    q_side = [x for n, x in arrays_of(call).items() if "keys" not in fields[n].axes]
+    return waiting + _bytes(q_side) < _bytes([x for x in call.kv if x is not None])
 
 
 def head_by_head(

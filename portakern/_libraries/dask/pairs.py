@@ -1,7 +1,7 @@
 """Run a call on each pair of a chunk of queries and a chunk of keys that it sees."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from portakern._contract.calls import KeyedCall, Results
 from portakern._contract.fields import arrays_of, replace
 from portakern._contract.key_range import Band, band_of, bounds_of
 from portakern._libraries.dask.graph import Graph
-from portakern._libraries.dask.grid import Block, Grid, run_of
+from portakern._libraries.dask.grid import Block, Cuts, Grid, run_of
 from portakern._libraries.dask.ordering import Pairs
 from portakern._portable.blocks import take
 from portakern._portable.scores import ranges_on_host
@@ -22,22 +22,27 @@ _MOST_PAIRS = 2**25
 def run_pairs(
     graph: Graph, grid: Grid, call: Any, kernel: Callable[..., Results], *others: Any
 ) -> Pairs:
-    """Add ``kernel(part, *others)`` for each pair. A part knows its origin."""
+    """Add ``kernel(part, *others)`` for each pair."""
+    parts = cut_pairs(graph, grid, call).items()
+    return {pair: graph.task("kernel", kernel, part, *others) for pair, part in parts}
+
+
+def cut_pairs(graph: Graph, grid: Grid, call: Any) -> dict[tuple[Block, int], Any]:
+    """Give each pair its part of the call, which knows its origin."""
     is_sparse = "indices" in arrays_of(call)
     if call.scoring.keys.q_offset is None and not is_sparse:
         call = replace(call, q_offset=call.kv.kv_len - call.q.shape[-2])
     in_play = _keys_by_block(grid, call, is_sparse)
-    part_at, pairs = graph.cut_call(call, grid._asdict()), {}
+    part_at, parts = graph.cut_call(call, grid._asdict()), {}
     for block, numbers in in_play.items():
         for keys in map(int, numbers):
-            part = replace(
+            parts[block, keys] = replace(
                 part_at(block._asdict() | {"keys": keys}),
                 first_head=grid.q_heads[block.q_heads],
                 first_query=grid.queries[block.queries],
                 first_key=grid.keys[keys],
             )
-            pairs[block, keys] = graph.task("kernel", kernel, part, *others)
-    return pairs
+    return parts
 
 
 def _keys_by_block(grid: Grid, call: KeyedCall, is_sparse: bool) -> dict[Block, Any]:
@@ -55,6 +60,15 @@ def _keys_by_block(grid: Grid, call: KeyedCall, is_sparse: bool) -> dict[Block, 
             "rechunk them into larger chunks"
         )
     return in_play
+
+
+def check_chunks(name: str, axes: Sequence[Cuts]) -> None:
+    """A result that spans queries and keys has tasks even for pairs out of range."""
+    if math.prod(len(cuts) - 1 for cuts in axes) > _MOST_PAIRS:
+        raise ValueError(
+            f"{name} must have at most 2**25 chunks, got more; "
+            "rechunk q and k into larger chunks"
+        )
 
 
 def _known_range(call: KeyedCall) -> tuple[Band, Any, Any]:

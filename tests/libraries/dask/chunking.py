@@ -19,6 +19,7 @@ _MAIN_ARRAYS = {
     pk.qk_norm_rope: 2,
     pk.attention: 3,
     pk.attention_backward: 5,
+    pk.attention_weights: 2,
     pk.lightning_indexer: 2,
     pk.sparse_attention: 3,
 }
@@ -66,7 +67,9 @@ class DaskTarget(Target):
         arguments = *self.put_all(arguments[:count]), *arguments[count:]
         if self.lazy_options:
             options = {name: self.put_all(value) for name, value in options.items()}
-        results = function(*arguments, **options, backend=self.backend)
+        if function is not pk.attention_weights:  # It is always array code.
+            options["backend"] = self.backend
+        results = function(*arguments, **options)
         return tuple(computed(results)) if type(results) is tuple else self.get(results)
 
 

@@ -76,3 +76,18 @@ def test_the_indexer_and_sparse_attention_on_persisted_bfloat16(client):
     expected, _ = oracle.lightning_indexer(*arrays[:2], weights, 6, causal=True)
     np.testing.assert_array_equal(indices, expected)
     assert_attended(None, q, results, oracle.sparse_attention(*arrays, indices))
+
+
+def test_filled_rows_with_dropout_on_persisted_chunks(client):
+    """A task that makes a chunk again starts from what the cluster holds."""
+    arrays = ARRAYS[0] * 0, *ARRAYS[1:]
+    (bias,) = normal((24, 40), seed=2)
+    bias[::5] = -1e9
+    *inputs, half = client.persist([*in_chunks(arrays), da.from_array(bias / 2, 20)])
+    options, dout = {"dropout": 0.25, "seed": 5}, in_chunks(ARRAYS)[0]
+    lazy = options | {"bias": half * 2, "backend": "numba"}
+    saved = pk.attention(*inputs, return_lse=True, **lazy)
+    gradients = pk.attention_backward(dout, *inputs, *saved, return_dbias=True, **lazy)
+    results = client.compute(list(gradients), sync=True)
+    options |= {"bias": bias, "return_dbias": True}
+    assert_gradients(None, results, ARRAYS[0], *arrays, **options)

@@ -51,6 +51,8 @@ def test_no_argument_is_computed_by_a_call():
     x, table = tokens(6, 2, (2,)), da.ones((6, 2))
     integers, floats = da.ones((2, 6), dtype=int), da.ones(4)
     ranges = {"q_offset": integers[:, 0], "key_range": (integers, integers)}
+    scores = {"bias": x[..., :1], "alibi_slopes": floats[:1], "q_offset": integers}
+    scores |= {"dropout": 0.5, "seed": integers[0, 0]}
     with dask.config.set(scheduler=refuse):
         out, lse = pk.attention(
             x, x, x, causal=True, mask=x[..., :1], return_lse=True, **ranges
@@ -58,6 +60,9 @@ def test_no_argument_is_computed_by_a_call():
         results = [
             *pk.merge_attention([out, out], [lse, lse], sinks=floats[:1]),
             *pk.attention_backward(x, x, x, x, out, lse, dlse=lse, **ranges),
+            pk.attention(x, x, x, **scores),
+            pk.attention_weights(x, x, **scores),
+            *pk.attention_backward(x, x, x, x, out, lse, **scores, return_dbias=True),
             *pk.qk_norm_rope(x, x, floats, floats, table, table, positions=integers),
             pk.rope(x, table, table, offset=integers[:, 0]),
             pk.sparse_attention(x, x, x, pk.lightning_indexer(x, x, lse, 2, **ranges)),
@@ -113,6 +118,9 @@ def test_names_follow_the_arguments():
         {"sinks": [2.0]},
         {"mask": np.tri(8, dtype=bool)},
         {"mask": np.tri(8, dtype=bool).T},
+        {"bias": np.tri(8)},
+        {"dropout": 0.5, "seed": 1},
+        {"dropout": 0.5, "seed": 2},
         {"backend": "portable"},
     ]
     first, second = (
@@ -126,5 +134,7 @@ def test_schedulers_give_the_same_bits():
     q, k, v = (da.from_array(x, (1, 7, -1)) for x in normal(*[(2, 40, 8)] * 3))
     out, lse = pk.attention(q, k, v, causal=True, return_lse=True, backend="numba")
     results = out, *pk.attention_backward(v, q, k, v, out, lse, causal=True)
+    options = {"bias": np.ones(40, "f4"), "return_dbias": True}
+    results += pk.attention_backward(v, q, k, v, out, lse, **options)[3:]
     threaded = dask.compute(*results, scheduler="threads", num_workers=4)
-    np.testing.assert_array_equal(threaded, dask.compute(*results))
+    np.testing.assert_equal(threaded, dask.compute(*results))

@@ -7,7 +7,7 @@ SCRIPT = """
 
     import portakern as pk
     from tests.libraries.dask.chunking import assert_close, normal
-    from tests.support import oracle
+    from tests.support import cases, checks, oracle
     from tests.support.every_call import CHECKS, plain_target
 
     def put(array):
@@ -17,6 +17,11 @@ SCRIPT = """
     for check in CHECKS:
         target = plain_target("numba", put, lambda x: x.compute())
         check(target, np.random.default_rng(0), "float32")
+
+    rng = np.random.default_rng(0)
+    inputs = cases.backward_inputs(rng, cases.Shape((2, 3), 1, 1, 2, 3, 4))
+    options = {"bias": np.ones((), "f4"), "dlse": cases.normal(rng, (2, 3, 1, 2))}
+    checks.check_backward(target, *inputs, **options, dropout=0.5, seed=np.array(3))
 
     # Expressions in, and results that feed more expressions and calls.
     (x,) = normal((2, 6, 4))

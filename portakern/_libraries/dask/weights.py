@@ -1,0 +1,53 @@
+"""Attention's weights: each chunk's own softmax, times its share of the whole."""
+
+import numpy as np
+
+from portakern._contract.calls import Results, WeightsCall
+from portakern._contract.dtypes import Array, acc_dtype, dtype_name
+from portakern._libraries.batching import run_on_host
+from portakern._libraries.dask.graph import Graph, Output
+from portakern._libraries.dask.grid import plan_grid, shape_of
+from portakern._libraries.dask.merge import with_sinks
+from portakern._libraries.dask.ordering import keys_pass
+from portakern._libraries.dask.pairs import check_chunks, cut_pairs
+from portakern._libraries.dask.sums import share, sum_pairs
+from portakern._libraries.numpy import numpy_dtype
+
+
+def build(call: WeightsCall, backend: str | None) -> Results:
+    graph, grid = Graph(call.name, call, backend), plan_grid(call)
+    axes = *grid.q_axes, grid.keys
+    check_chunks("the weights", axes)
+    parts = cut_pairs(graph, grid, call)
+    own, totals = sum_pairs(graph, parts, keys_pass(call, 0), backend)
+    pairs = {
+        pair: graph.task(
+            "kernel", _weigh, x, own.get(pair), totals.get(pair[0]), backend
+        )
+        for pair, x in parts.items()
+    }
+    dtype, results = dtype_name(call.q), {}
+    for block in grid.blocks():
+        for keys in range(len(grid.keys) - 1):
+            index = *block.q_index, keys
+            results[index] = pairs.get((block, keys)) or graph.task(
+                "blank", _hidden, shape_of(axes, index), dtype
+            )
+    return graph.arrays(Output("weights", results, axes, (), dtype))
+
+
+def _weigh(
+    call: WeightsCall, own: Results | None, total: Results, backend: str | None
+) -> Results:
+    if own is None:
+        return run_on_host(call, backend)
+    wide = call._replace(q=call.q.astype(acc_dtype(call.q), copy=False), sinks=None)
+    (weights,) = run_on_host(wide, backend)
+    factors: Array = share(own, *with_sinks(total, call.sinks)[1:])[..., None]
+    # A hidden key has no weight even in a row of NaN.
+    weights = np.where(weights == 0, weights, weights * factors)
+    return (weights.astype(call.q.dtype, copy=False),)
+
+
+def _hidden(shape: tuple[int, ...], dtype: str) -> Results:
+    return (np.zeros(shape, numpy_dtype(dtype)),)
