@@ -1,6 +1,5 @@
 """Lower ``dropout`` and ``seed``."""
 
-import math
 from typing import Any
 
 from portakern._arguments.frame import Frame
@@ -11,7 +10,6 @@ from portakern._contract.dtypes import Array, dtype_name
 from portakern._libraries import NUMPY, Library
 from portakern._libraries.base import is_compiling
 from portakern._plans.tape import Operand, apply, type_name
-from portakern._portable.blocks import Workspace
 
 
 def with_dropout(
@@ -30,13 +28,9 @@ def with_dropout(
                 "element, and the same one to the backward pass"
             )
         array = frame.lead.then(frame.library.draw_seed, shape=(1,), dtype="int64")
-    if 0 in frame.lead.shape[:-1]:
-        return scoring
-    batch, library = frame.lead.shape[:-3], frame.library
     if array is not None:
-        array = array.expand(len(batch) - 1)
-    rows = frame.lead.then(_number_rows, library, shape=batch, dtype="int64")
-    return scoring._replace(dropout=rate, seed=number, seeds=array, batch_rows=rows)
+        array = array.expand(frame.lead.ndim - 4)
+    return scoring._replace(dropout=rate, seed=number, seeds=array)
 
 
 def _rate(dropout: object) -> float:
@@ -83,11 +77,3 @@ def _as_seeds(seed: Array, library: Library) -> Array:
         _checked(values[0])
     signed = xp.int64 if dtype_name(seed) in ("int64", "uint64") else xp.int32
     return xp.reshape(xp.astype(seed, signed, copy=False), (1,))
-
-
-def _number_rows(q: Array, library: Library) -> Array:
-    """Folding, chunking and mapping the batch axes all lose the rows' own numbers."""
-    batch, count = tuple(q.shape[:-3]), math.prod(q.shape[:-3])
-    if library.takes_host_arguments:
-        return NUMPY.xp.arange(count).reshape(batch)
-    return library.xp.reshape(Workspace(q).arange(slice(0, count)), batch)

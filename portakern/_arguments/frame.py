@@ -6,8 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from portakern._arguments.batch_rows import with_batch_rows
 from portakern._arguments.casts import in_dtype
-from portakern._arguments.limits import check_axes, check_product, checked
+from portakern._arguments.limits import check_axes, check_call, check_product
 from portakern._arguments.placement import as_index, place
 from portakern._contract.calls import Call
 from portakern._contract.dtypes import FLOATS, INTEGERS, acc_dtype
@@ -172,7 +173,8 @@ class Frame:
         if backend is not None and backend not in MODULES:
             raise ValueError(f"backend must be one of {list(MODULES)}, got {backend!r}")
         run = prepare_batched(self.library, len(self.batch), backend)
-        results = apply(run, checked(call, self.library, backend, count))
+        check_call(call, self.library, backend, count)
+        results = apply(run, with_batch_rows(call, self.library))
         return [
             self.lead.like(apply(itemgetter(i), results), shape=(*shape,), dtype=dtype)
             for i, (shape, dtype, _) in enumerate(call.results[:count])

@@ -56,8 +56,8 @@ def check_axes(name: str, shape: tuple[int, ...]) -> None:
     check_product(name, "tokens", length)
 
 
-def checked(call: Call, library: Library, backend: str | None, count: int) -> Any:
-    """Check the products of a call's sizes, and stand in for the call that passed.
+def check_call(call: Call, library: Library, backend: str | None, count: int) -> None:
+    """Check the products of a call's sizes.
 
     Only a large call's plan gets a step for this, since ``kv_len`` may yet grow.
     """
@@ -68,21 +68,20 @@ def checked(call: Call, library: Library, backend: str | None, count: int) -> An
     if not isinstance(call, RopeCall):
         sizes += *call.kv.k.shape, keys_listed(call)
     if is_compiling() or any(is_symbolic(size) for size in sizes):
-        return call
+        return
 
     largest = max(math.prod(result.shape) for result in results)
     if largest > WORTH_RESERVING and all(out is None for out in destinations(call)):
         apply(_reserve, library, call.q, results)
     if isinstance(call, RopeCall) or largest == 0:
-        return call
+        return
     per_key, keys = _work_per_key(call), keys_listed(call)
     harmless = min(2**_LONG_WORK // per_key, 2**KEYS_SEEN)
     harmless = harmless if harmless >= _FEWEST_KEYS else -1
     if call.name != "sparse_attention":
         keys = max(keys, _LONGEST_SHARED)
-    if keys <= harmless:
-        return call
-    return apply(_check_work, call, library, backend, per_key, harmless)
+    if keys > harmless:
+        apply(_check_work, call, library, backend, per_key, harmless)
 
 
 def _reserve(library: Library, q: Array, results: list[Result]) -> None:
@@ -101,20 +100,20 @@ def _work_per_key(call: KeyedCall) -> int:
 
 def _check_work(
     call: KeyedCall, library: Library, backend: str | None, per_key: int, harmless: int
-) -> KeyedCall:
+) -> None:
     most = mean = keys_listed(call)
     if most > harmless and call.name != "sparse_attention":
         most = mean = band_of(call).width
     if most <= harmless:
-        return call
+        return
     on_host, keys = library.host_view(call.q) is not None, call.scoring.keys
     bounds = {n: x for n, x in arrays_of(call).items() if n in keys._fields}
     if bounds and backend != "portable":  # It skips keys by the numbers alone.
         if not on_host:
-            return call  # They may rule out every key, and reading them would stall.
+            return  # They may rule out every key, and reading them would stall.
         views = {name: library.host_view(array) for name, array in bounds.items()}
         if any(view is None for view in views.values()):
-            return call
+            return
         most, mean = _count_keys(replace(call, **views))
 
     cure = "; narrow them with window or key_range"
@@ -131,7 +130,6 @@ def _check_work(
             RuntimeWarning,
             stacklevel=_caller_level(),
         )
-    return call
 
 
 def _count_keys(call: KeyedCall) -> tuple[int, int]:

@@ -42,6 +42,7 @@ def _as_float(name: str, value: Any) -> float:
     if (
         isinstance(value, bool | complex | np.complexfloating | np.str_)
         or not hasattr(value, "__float__")
+        or str(getattr(value, "dtype", "")).endswith("bool")
         or getattr(value, "shape", ()) != ()
     ):
         raise TypeError(f"{name} must be a real number, got {value!r}")

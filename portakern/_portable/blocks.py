@@ -48,7 +48,8 @@ def _is_long_and_void(call: Call) -> bool:
     keys = 0 if isinstance(call, RopeCall) else keys_listed(call)
     steps = (batch, 1), (heads, 1), (q_len, _QUERY_BLOCK), (keys, KEY_BLOCK)
     tiles = prod([size // step + 1 for size, step in steps])
-    return all(0 in result.shape for result in call.results) and tiles > _MANY_TILES
+    # A fourth result is a bias's gradient, which is then a sum of nothing.
+    return all(0 in x.shape for x in call.results[:3]) and tiles > _MANY_TILES
 
 
 def _void_results(call: Call) -> Results:

@@ -1,5 +1,7 @@
 """Bad input is refused, by name, before anything is written."""
 
+import importlib
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
@@ -31,6 +33,7 @@ GOOD = {
     },
     pk.attention: QKV,
     pk.attention_backward: {"dout": Q, **QKV, "out": Q, "lse": LSE},
+    pk.attention_weights: {"q": Q, "k": K},
     pk.merge_attention: {"outs": [Q, Q], "lses": [LSE, LSE]},
     pk.lightning_indexer: {"q": Q, "k": K, "weights": LSE, "top_k": 2},
     pk.sparse_attention: {**QKV, "indices": ints(2, 2, 3, 2)},
@@ -77,6 +80,10 @@ RANGES = [
     ({"q_offset": True}, TypeError, "q_offset must be an"),
     ({"q_offset": floats(2)}, TypeError, "q_offset must hold integers"),
     ({"q_offset": ints(3)}, ValueError, r"q_offset must have shape \(2,\)"),
+    ({"q_offset": ints(2, 4)}, ValueError, r"or \(2, 3\) to place each query"),
+    ({"q_offset": ints(2, 4, 3)}, ValueError, r"q_offset must .* got \(2, 4, 3\)"),
+    ({"q_offset": floats(2, 3)}, TypeError, "q_offset must hold integers"),
+    ({"q_offset": ints(2, 3) > 0}, TypeError, "q_offset must hold integers, got bool"),
     ({"q_offset": [0, 2**70]}, TypeError, "q_offset must hold numbers that fit"),
     ({"key_range": 3}, TypeError, "key_range must be a pair"),
     ({"key_range": range(2, 4)}, TypeError, "key_range must be a pair .* got range"),
@@ -93,6 +100,22 @@ WINDOWS = [
     ({"window": b"ab"}, TypeError, "window must be a pair .* got bytes"),
     ({"window": (1,)}, ValueError, "window must be a pair"),
 ]
+BAD_SEEDS = [
+    *(
+        (seed, ValueError, r"seed must be at least 0 and less than 2\*\*63")
+        for seed in (-1, 2**63, 2**200, np.int8(-1), np.uint64(2**63), [-1], [2**63])
+    ),
+    (np.array(-1), ValueError, "seed must be at least 0"),
+    (np.array([2**63], np.uint64), ValueError, "got 9223372036854775808"),
+    *(
+        (seed, TypeError, "seed must be an int or an integer array of one element")
+        for seed in (1.0, True, np.True_, "1", np.random.default_rng(0))
+    ),
+    (floats(1), TypeError, "seed must hold integers, got float32"),
+    (np.array([True]), TypeError, "seed must hold integers, got bool"),
+    (ints(2), ValueError, r"seed must have one element, got shape \(2,\)"),
+    (ints(0), ValueError, "seed must have one element"),
+]
 SCORES = [
     ({"key_range": (0, 4), "window": (1, 1)}, ValueError, "q_offset must be given"),
     ({"mask": ints(3, 5)}, TypeError, "mask must be boolean.*mask != 0"),
@@ -106,6 +129,42 @@ SCORES = [
     ({"softcap": -1.0}, ValueError, "softcap must be positive"),
     ({"softcap": np.inf}, ValueError, "softcap must be finite"),
     ({"softcap": 1e-45}, ValueError, "softcap is too extreme"),
+    ({"bias": ints(3, 5)}, TypeError, "bias must be float16.* got int64"),
+    ({"bias": ints(3, 5) > 0}, TypeError, "bias must hold floats.*pass it as mask="),
+    ({"bias": floats(5, dtype=complex)}, TypeError, "bias must be float16"),
+    ({"bias": 1.0}, TypeError, "bias must be an array or a list, got float"),
+    ({"bias": np.ma.array(floats(5))}, TypeError, "bias is a masked array"),
+    ({"bias": floats(3, 4)}, ValueError, "bias must broadcast.* but kv_len is 5"),
+    ({"bias": floats(5, 3)}, ValueError, r"pass bias.swapaxes\(-2, -1\)"),
+    ({"bias": floats(4, 3, 5)}, ValueError, r"pass bias\[None\]"),
+    ({"bias": floats(2, 2, 3, 5)}, ValueError, "bias must broadcast"),
+    ({"bias": floats(1, 1, 1, 3, 5)}, ValueError, "bias must broadcast"),
+    ({"alibi_slopes": floats(2)}, ValueError, r"alibi_slopes must have shape \(q_h"),
+    ({"alibi_slopes": floats(1)}, ValueError, "alibi_slopes must have shape"),
+    ({"alibi_slopes": floats(2, 4)}, ValueError, "alibi_slopes must have shape"),
+    ({"alibi_slopes": ints(4)}, TypeError, "alibi_slopes must be float16"),
+    ({"alibi_slopes": True}, TypeError, "alibi_slopes must be an array or a list"),
+    (
+        {"alibi_slopes": floats(4), "key_range": (0, 4)},
+        ValueError,
+        "q_offset must be given with .*alibi_slopes",
+    ),
+    *(
+        (
+            {"dropout": rate, "seed": 0},
+            ValueError,
+            "dropout must be at least 0 and less",
+        )
+        for rate in (1, 1.0, 10, -0.1, np.float32(1), np.array(1.0))
+    ),
+    ({"dropout": np.nan, "seed": 0}, ValueError, "dropout must be finite"),
+    *(
+        ({"dropout": rate, "seed": 0}, TypeError, "dropout must be a real number")
+        for rate in (True, np.True_, np.array(False), "0.1", None, [0.1], floats(4) / 2)
+    ),
+    ({"dropout": 0.1}, ValueError, "dropout needs a seed"),
+    *(({"dropout": 0.1, "seed": seed}, *rest) for seed, *rest in BAD_SEEDS),
+    ({"seed": -1}, ValueError, "seed must be at least 0"),
 ]
 SINKS = [
     ({"sinks": floats(2)}, ValueError, r"sinks must have shape \(q_heads,\)"),
@@ -179,6 +238,13 @@ BAD = {
         ({"out": K}, ValueError, "out must have the shape"),
         ({"lse": floats(2, 3, 4)}, ValueError, "lse must have shape.*either layout"),
         ({"dlse": floats(3)}, ValueError, "dlse must have shape"),
+        ({"return_dbias": True}, ValueError, "return_dbias needs a bias"),
+        ({"return_dbias": True, "mask": floats(5)}, ValueError, "pass it as bias="),
+        ({"return_dbias": "yes", "bias": floats(5)}, TypeError, "return_dbias must be"),
+    ],
+    pk.attention_weights: [
+        COMMON[0],
+        *QUERIES + KEYS + RANGES + WINDOWS + SCORES + SINKS,
     ],
     pk.merge_attention: [
         *SINKS,
@@ -233,6 +299,25 @@ def test_bad_input(function, change, error, words):
         function(**arguments | change)
     assert not calls
     assert all((out == 7).all() for out in outs)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", "jax", "array_api_strict"])
+def test_a_bad_seed_after_a_good_one(library):
+    """They share a plan, so the check must be one of its steps."""
+    xp = importlib.import_module("jax.numpy" if library == "jax" else library)
+    inputs = [xp.asarray(x) for x in QKV.values()]
+    out = np.full_like(Q, 7)
+    options = {"dropout": 0.5} | ({} if library == "jax" else {"out": xp.asarray(out)})
+    arrays = [[make([x]) for x in (1, -1)] for make in (np.array, xp.asarray)]
+    for good, bad in (1, -1), (1, 2**63), ([1], [-1]), *arrays:
+        pk.attention(*inputs, **options, seed=good)
+        out[...] = 7
+        with pytest.raises(ValueError, match="seed must be at least 0"):
+            pk.attention(*inputs, **options, seed=bad)
+        assert (out == 7).all()
+    for bad in 1.0, True:
+        with pytest.raises(TypeError, match="seed must be an int"):
+            pk.attention(*inputs, **options, seed=bad)
 
 
 @pytest.mark.parametrize("function", GOOD)

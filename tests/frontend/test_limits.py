@@ -1,5 +1,6 @@
 """No size that a broadcast array or an int can claim crashes, wraps or hangs a call."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import ml_dtypes
@@ -29,6 +30,7 @@ def make(name, *, batch=(), heads=1, q_len=1, kv_len=2, dim=2, value_dim=2, slot
         "qk_norm_rope": (q, q, ones(dim), ones(dim), table, table),
         "attention": (q, k, v),
         "attention_backward": (out, q, k, v, out, lse),
+        "attention_weights": (q, k),
         "merge_attention": ([out], [lse]),
         "lightning_indexer": (q, k, lse, slots),
         "sparse_attention": (q, k, v, ones(*batch, 1, q_len, slots, dtype=np.int32)),
@@ -51,7 +53,7 @@ def no_kernels():
 
 
 DENSE = ["attention", "attention_backward"]
-KEYED = [*DENSE, "lightning_indexer", "sparse_attention"]
+KEYED = [*DENSE, "attention_weights", "lightning_indexer", "sparse_attention"]
 ROPES = ["rope", "qk_norm_rope"]
 ALL = [*KEYED, *ROPES, "merge_attention"]
 PAST = [
@@ -65,6 +67,7 @@ PAST = [
     (ALL, {"batch": (2**14, 2**14), "heads": 2**14, "q_len": 2**15}, "elements"),
     (["sparse_attention"], {"slots": 2**57}, r"indices must have at most 2\*\*32"),
     (["lightning_indexer"], {"slots": 2**31 - 1, "q_len": 2**29}, "the result must"),
+    (["attention_weights"], {"kv_len": 2**29, "q_len": 2**28}, "the result must"),
     (["attention"], {"kv_len": 2**36 + 1}, r"2\*\*36 keys in range"),
     (["attention"], {"kv_len": 2**35, "q_len": 2**24}, r"2\*\*62 multiply-adds"),
     (["lightning_indexer"], {"kv_len": 2**30, "heads": 2**30}, "multiply-adds"),
@@ -190,6 +193,46 @@ def test_a_long_call_with_nothing_to_compute_ends(name, sizes):
     assert first.dtype == ("int32" if name == "lightning_indexer" else "float32")
 
 
+@pytest.mark.usefixtures("no_kernels")
+@pytest.mark.parametrize(("size", "error"), [(2**26, MemoryError), (2**29, ValueError)])
+def test_a_result_for_every_pair_counts_in_full(size, error):
+    """Even where the range leaves little to compute."""
+    sizes, options = {"q_len": size, "kv_len": size}, {"window": (0, 0)}
+    with pytest.raises(error):
+        pk.attention_weights(*make("attention_weights", **sizes), **options)
+    options |= {"bias": ones(size, size), "return_dbias": True}
+    with pytest.raises(error):
+        pk.attention_backward(*make("attention_backward", **sizes), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "error"),
+    [
+        ("attention", {"batch": (2**50,)}, MemoryError),
+        ("attention", {"batch": (2**26,), "kv_len": 2**35}, ValueError),
+        ("attention_backward", {"batch": (2**25, 2**25)}, MemoryError),
+        ("attention_weights", {"batch": (2**50,)}, MemoryError),
+        ("attention", {"batch": (2**50,), "q_len": 0}, None),
+        ("attention_backward", {"batch": (2**50,), "q_len": 0, "kv_len": 0}, None),
+        ("attention_weights", {"batch": (2**50,), "kv_len": 0}, None),
+    ],
+    ids=str,
+)
+def test_dropout_numbers_no_rows_of_a_refused_or_empty_call(name, sizes, error):
+    numbering = mock.patch("portakern._arguments.batch_rows._number_rows")
+    forget_plans()
+    with numbering as number_rows, pytest.raises(error) if error else nullcontext():
+        getattr(pk, name)(*make(name, **sizes), dropout=0.5, seed=1)
+    forget_plans()
+    number_rows.assert_not_called()
+
+
+def test_dbias_of_a_long_call_with_nothing_to_compute():
+    inputs = make("attention_backward", batch=(0,), q_len=2**50)
+    *_, dbias = pk.attention_backward(*inputs, bias=ones(2), return_dbias=True)
+    assert dbias.tolist() == [0, 0]
+
+
 def test_an_empty_result_keeps_its_dtype():
     x = ones(0, 1, 2**50, 2, dtype=ml_dtypes.bfloat16)
     out, lse = pk.attention(x, x, x, return_lse=True)
@@ -231,6 +274,18 @@ def test_too_many_pairs_of_dask_chunks_are_refused():
     x = da.ones((2**13, 2), chunks=(1, 2))
     with pytest.raises(ValueError, match=r"2\*\*25 pairs of chunks"):
         pk.attention(x, x, x)
+    with pytest.raises(ValueError, match=r"weights must have at most 2\*\*25 chunks"):
+        pk.attention_weights(x, x, window=(0, 0))
+    options = {"bias": ones(2**13, 2**13), "window": (0, 0), "return_dbias": True}
+    with pytest.raises(ValueError, match=r"dbias must have at most 2\*\*25 chunks"):
+        pk.attention_backward(x, x, x, x, x, x[:, 0], **options)
+
+
+def test_dropout_on_a_huge_dask_batch_stays_lazy():
+    import dask.array as da
+
+    x = da.ones((2**34, 1, 1, 2), chunks=(2**26, 1, 1, 2))
+    assert pk.attention(x, x, x, dropout=0.5, seed=1).chunks == x.chunks
 
 
 def test_a_compiled_function_is_checked_at_every_call():

@@ -8,8 +8,10 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import portakern as pk
+from tests.support import oracle
 from tests.support.accuracy import assert_same
 from tests.support.cases import VIEWS, Shape, normal, qkv
+from tests.support.checks import assert_attended
 from tests.support.spies import forget_plans, no_new_plans, planning_anew
 
 
@@ -310,3 +312,43 @@ def test_a_known_call_with_a_bad_out(rng, function, make_inputs):
         with pytest.raises(error, match="out"):
             function(*inputs, out=out)
     assert not zeros.any()
+
+
+@pytest.mark.parametrize(
+    "name", ["attention", "attention_backward", "attention_weights"]
+)
+def test_a_new_seed_costs_no_plan(rng, name):
+    q, k, v = qkv(rng, Shape((2,), 2, 1, 3, 40, 8))
+    saved = pk.attention(q, k, v, return_lse=True)
+    inputs = {"attention": (q, k, v), "attention_weights": (q, k)}
+    call = partial(getattr(pk, name), *inputs.get(name, (q, q, k, v, *saved)))
+    for kind in int, np.uint64, np.array:
+        call(dropout=0.5, seed=kind(1))
+        for seed in 0, 2**31, 2**61 + 1, 2**63 - 1:
+            with no_new_plans():
+                results = call(dropout=0.5, seed=kind(seed))
+            with planning_anew():
+                np.testing.assert_equal(results, call(dropout=0.5, seed=seed))
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+@pytest.mark.parametrize("leading", [(), (1,), (1, 2, 1), (2, 1, 3)], ids=str)
+def test_a_growing_cache_with_a_bias_costs_no_plan(rng, leading, layout):
+    for kv_len in 5, 6, 70:
+        inputs = qkv(rng, Shape((2,), 2, 1, 3, kv_len, 8), layout=layout)
+        options = {"bias": normal(rng, (*leading, kv_len)), "layout": layout}
+        options |= {"alibi_slopes": [0.5, 0.25], "dropout": 0.1, "seed": kv_len}
+        with no_new_plans() if kv_len > 5 else nullcontext():
+            results = pk.attention(*inputs, **options, return_lse=True)
+        assert_attended(None, inputs[0], results, oracle.attention(*inputs, **options))
+
+
+@pytest.mark.parametrize("name", ["mask", "bias", "alibi_slopes"])
+def test_a_known_call_into_memory_that_holds_an_option(rng, name):
+    inputs = qkv(rng, Shape((), 2, 1, 300, 64, 64))
+    out = normal(rng, inputs[0].shape) / 8
+    option = out[0, 0, :2] if name == "alibi_slopes" else out[0]
+    expected = pk.attention(*inputs, **{name: option}, out=np.empty_like(out))
+    with no_new_plans():
+        assert pk.attention(*inputs, **{name: option}, out=out) is out
+    assert_same(out, expected)
