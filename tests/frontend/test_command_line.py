@@ -1,11 +1,14 @@
 """`python -m portakern` and its `check`. test_packaging.py runs them installed."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from portakern import _dispatch
 from portakern.__main__ import main
 from portakern._contract.backend import DeclinedError
+from portakern._contract.fields import replace
 from portakern._selfcheck import runner
 from tests.support.spies import intercept
 from tests.support.targets import OPERATIONS
@@ -36,7 +39,7 @@ def test_status_gives_every_back_end_and_the_reason(monkeypatch, capsys):
 def test_check_runs_every_operation_dtype_and_shape(backend, capsys):
     assert main(["check", "--backend", backend]) == 0
     printed = capsys.readouterr().out
-    assert f"{backend}: {7 * 4 * 2} ok\n" in printed
+    assert f"{backend}: {10 * 4 * 2} ok\n" in printed
 
 
 @pytest.mark.parametrize("fault", [1e-3, np.nan])
@@ -59,6 +62,30 @@ def test_one_wrong_number_fails_the_check(portable, capsys, operation, fault):
     assert lines[-1] == "FAILED."
 
 
+@pytest.mark.parametrize(
+    ("change", "case"),
+    [
+        ({"bias": None, "return_dbias": False}, "biases"),
+        ({"alibi_slopes": None}, "biases"),
+        ({"q_offsets": None}, "biases"),
+        ({"seed": 1}, "dropout"),
+        ({"lse_rest": np.zeros((1, 1, 1), np.float32)}, "biases"),
+    ],
+    ids=lambda value: next(iter(value)) if type(value) is dict else "",
+)
+def test_a_backward_pass_that_misreads_an_option_fails(portable, capsys, change, case):
+    def faulty(honest, call):
+        return *honest(replace(call, **change))[:3], *honest(call)[3:]
+
+    cases = {name: x for name, x in runner.CASES.items() if name.startswith(case)}
+    with (
+        mock.patch.object(runner, "CASES", cases),
+        intercept("portable", faulty, ["attention_backward"]),
+    ):
+        assert main(["check", "--backend", "portable"]) == 1
+    assert "portable: 2 MISMATCH" in capsys.readouterr().out
+
+
 def test_a_named_back_end_that_is_missing_fails(portable, monkeypatch, capsys):
     monkeypatch.setattr(portable, "describe", decline)
     assert main(["check", "--backend", "portable"]) == 1
@@ -68,7 +95,7 @@ def test_a_named_back_end_that_is_missing_fails(portable, monkeypatch, capsys):
 def test_a_declined_call_fails_unless_it_is_a_known_gap(portable, monkeypatch, capsys):
     with intercept("portable", decline, ["sparse_attention"]):
         assert main(["check", "--backend", "portable"]) == 1
-        assert "portable: 12 ok, 2 DECLINED" in capsys.readouterr().out
+        assert "portable: 18 ok, 2 DECLINED" in capsys.readouterr().out
         monkeypatch.setitem(runner._UNSUPPORTED, "portable", {"sparse_attention"})
         assert main(["check", "--backend", "portable"]) == 0
 

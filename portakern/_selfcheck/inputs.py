@@ -1,0 +1,77 @@
+"""The arrays that ``python -m portakern check`` runs on."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+import portakern as pk
+from portakern._contract.dtypes import FLOATS, Array
+from portakern._libraries.numpy import numpy_dtype
+
+# Back ends have one kernel for many queries, and another for few.
+SHAPES = {"prefill": (150, 150), "decode": (1, 1100)}
+Q_HEADS, KV_HEADS, DIM, TOP_K = 4, 2, 64, 32
+GROUP = Q_HEADS // KV_HEADS
+EPS = 1e-6
+DROPOUT, SEED = 0.25, 2**62 + 2**31 + 5
+
+
+class Inputs(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    dout: Array
+    cos: Array
+    sin: Array
+    norm_weight: Array
+    head_weights: Array
+    indices: Array
+    offsets: Array  # one for each query
+    slopes: Array
+    bias: Array  # shared by the heads
+    fill: Array  # a float mask of zeros, but for one row that outweighs any score
+    kept: Array  # 1 for the weights that dropout keeps
+
+
+@cache
+def make_inputs(shape: str, dtype: str) -> Inputs:
+    q_len, kv_len = SHAPES[shape]
+    rng = np.random.default_rng(0)
+
+    def draw(*sizes: int) -> Array:
+        return rng.standard_normal(sizes).astype(numpy_dtype(dtype))
+
+    q, dout = draw(2, Q_HEADS, q_len, DIM)
+    k, v = draw(2, KV_HEADS, kv_len, DIM)
+    cos, sin = pk.rope_tables(np.arange(kv_len - q_len, kv_len), DIM)
+    indices = rng.integers(kv_len, size=(KV_HEADS, q_len, TOP_K), dtype=np.int32)
+    plain = q, k, v, dout, cos, sin, draw(DIM), draw(Q_HEADS, q_len), indices
+
+    places = rng.integers(kv_len // 2, kv_len, q_len, dtype=np.int32)
+    offsets = places - np.arange(q_len, dtype=np.int32)
+    wide = FLOATS[dtype].acc_dtype
+    slopes = (0.25 ** np.arange(1, Q_HEADS + 1)).astype(wide)
+    fill = np.zeros((Q_HEADS, q_len, 1), wide)
+    fill[-1, -1] = -1e9 if wide == "float32" else -1e18
+    kept = _draws(q_len, kv_len) >= DROPOUT * 2**16
+    return Inputs(
+        *plain, offsets, slopes, draw(q_len, kv_len), fill, kept.astype(np.int8)
+    )
+
+
+def _draws(q_len: int, kv_len: int) -> Array:
+    """Give dropout's 16 bits for each weight, by Philox4x32-10."""
+    head, query, key = np.indices((Q_HEADS, q_len, kv_len), np.uint64)
+    words, keys = [key // 8, query, head, head * 0], [SEED % 2**32, SEED // 2**32]
+    for _ in range(10):
+        high0, low0 = divmod(words[0] * 0xD2511F53, 2**32)
+        high2, low2 = divmod(words[2] * 0xCD9E8D57, 2**32)
+        words = [high2 ^ words[1] ^ keys[0], low2, high0 ^ words[3] ^ keys[1], low0]
+        keys = [(keys[0] + 0x9E3779B9) % 2**32, (keys[1] + 0xBB67AE85) % 2**32]
+    halves = [half for word in words for half in (word % 2**16, word // 2**16)]
+    return np.choose((key % 8).astype(int), halves)
+
+
+def newest_keys(x: Inputs) -> Array:
+    return x.k[:, -x.q.shape[1] :]
