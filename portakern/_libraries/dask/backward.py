@@ -1,6 +1,7 @@
 """Attention's gradients: each pair of chunks gives a term of each sum.
 
 The terms add up because every pair is given the whole call's ``out`` and ``lse``.
+Where that ``lse`` is coarse, a first pass finds each pair's share of the softmax.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,14 +24,15 @@ from portakern._libraries.dask.ordering import (
     keys_pass,
 )
 from portakern._libraries.dask.pairs import check_chunks, cut_pairs
-from portakern._libraries.dask.sums import share, sum_pairs, supports
+from portakern._libraries.dask.sums import share, sum_pairs
 from portakern._libraries.numpy import numpy_dtype
 
 
 def build(call: BackwardCall, backend: str | None) -> Results:
-    graph, grid = Graph(call.name, call, backend), plan_grid(call)
+    grid = plan_grid(call)
     axes = grid.pair_axes(call.results[3].shape) if call.addend else ()
     check_chunks("dbias", axes)
+    graph = Graph(call.name, call, backend)
     parts = cut_pairs(graph, grid, call._replace(unrounded=True))
     own, totals = sum_pairs(graph, parts, keys_pass(call, call.q.size), backend)
     pairs = {
@@ -69,11 +71,9 @@ def _differentiate(
     """`own` and `total` come from `sum_pairs`, where this chunk's keys are not all."""
     if total is None:
         return run_on_host(call, backend)
-    lse, rest = refine(np, call.lse, *total[1:])
-    if supports(backend, call.name, "lse_rest"):
-        return run_on_host(call._replace(lse=lse, lse_rest=rest), backend)
-    # It can take this chunk's own softmax, and gradients are linear in dout and dlse.
-    shares = share(own, lse, rest)
+    # Scale the gradients of this chunk's own softmax, which the kernel refines itself.
+    # With `lse_rest` it would trust the first pass, whose logits may round otherwise.
+    shares = share(own, *refine(np, call.lse, *total[1:]))
     dlse = None if call.dlse is None else call.dlse * shares
     dout = call.dout.astype(shares.dtype) * shares[..., None]
     return run_on_host(call._replace(lse=own[1], dout=dout, dlse=dlse), backend)

@@ -20,9 +20,9 @@ from portakern._libraries.dask.merge import join
 from portakern._libraries.dask.ordering import Pairs
 
 
-def supports(backend: str | None, operation: str, field: str) -> bool:
+def _gives_rest(backend: str | None, operation: str) -> bool:
     try:
-        return field in load(backend or "numba").OPERATIONS[operation].fields.split()
+        return "return_rest" in load(backend or "numba").OPERATIONS[operation].fields
     except (DeclinedError, KeyError):
         return False  # Running the call reports it.
 
@@ -30,7 +30,7 @@ def supports(backend: str | None, operation: str, field: str) -> bool:
 def attend_exactly(call: AttentionCall, backend: str | None) -> Results:
     """Give ``(out, lse, rest)``. Array code finds a rest that the back end cannot."""
     exact = call._replace(return_rest=True)
-    if supports(backend, call.name, "return_rest"):
+    if _gives_rest(backend, call.name):
         return run_on_host(exact, backend)
     out, lse = run_on_host(call, backend)
     if is_coarse(np, lse).any():

@@ -15,9 +15,10 @@ from portakern._libraries.numpy import numpy_dtype
 
 
 def build(call: WeightsCall, backend: str | None) -> Results:
-    graph, grid = Graph(call.name, call, backend), plan_grid(call)
+    grid = plan_grid(call)
     axes = *grid.q_axes, grid.keys
     check_chunks("the weights", axes)
+    graph = Graph(call.name, call, backend)
     parts = cut_pairs(graph, grid, call)
     own, totals = sum_pairs(graph, parts, keys_pass(call, 0), backend)
     pairs = {

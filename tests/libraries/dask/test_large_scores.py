@@ -12,7 +12,7 @@ from portakern._dispatch import load
 from tests.backends.nki.targets import TARGET, open_model
 from tests.libraries.dask.chunking import computed
 from tests.support import oracle
-from tests.support.cases import Shape, normal
+from tests.support.cases import Shape, backward_inputs, normal
 from tests.support.checks import (
     assert_attended,
     assert_gradients,
@@ -124,7 +124,7 @@ def test_an_ordinary_backward_call_takes_no_softmax_again(rng):
     with spy_on("numba") as calls:
         results = computed(pk.attention_backward(*lazy, backend="numba"))
     assert_gradients(None, results, *arrays)
-    assert [(x.name, x.lse_rest) for x in calls] == [("attention_backward", None)] * 6
+    assert [x.name for x in calls] == ["attention_backward"] * 6
 
 
 @pytest.fixture
@@ -160,3 +160,13 @@ def test_nki(rng):
     assert set(chip.launches) >= {"attention", "attention_backward"}
     assert_attended(TARGET, q, results[:2], oracle.attention(*arrays[1:]))
     assert_gradients(TARGET, results[2:], *arrays)
+
+
+def test_one_key_that_takes_all_the_weight_of_a_single_query(rng):
+    """Kernels for one query round their scores otherwise than the backward one does."""
+    arrays = backward_inputs(rng, Shape((), 8, 8, 1, 12, 64))
+    dout, q, k, v = (da.from_array(x, (8, 5, 64)) for x in arrays)
+    options = {"scale": 1e5, "backend": "numba"}
+    saved = pk.attention(q, k, v, return_lse=True, **options)
+    *_, dv = pk.attention_backward(dout, q, k, v, *saved, **options)
+    np.testing.assert_allclose(dv.compute().sum(1), arrays[0][:, 0], 1e-5)
