@@ -24,7 +24,10 @@ def with_batch_rows(call: Call, library: Library) -> Call:
 
 def _number_rows(q: Array, library: Library) -> Array:
     """Folding, chunking and mapping the batch axes all lose the rows' own numbers."""
-    batch, count = tuple(q.shape[:-3]), math.prod(q.shape[:-3])
-    if library.takes_host_arguments:
-        return library.xp.arange(count).reshape(batch)
-    return library.xp.reshape(Workspace(q).arange(slice(0, count)), batch)
+    batch, xp = tuple(q.shape[:-3]), library.xp
+    if not library.takes_host_arguments:
+        return xp.reshape(Workspace(q).arange(slice(0, math.prod(batch))), batch)
+    rows = xp.arange(batch[0])
+    for size in batch[1:]:  # Dask's query planning has no reshape.
+        rows = rows[..., None] * size + xp.arange(size)
+    return rows

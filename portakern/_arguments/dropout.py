@@ -76,4 +76,4 @@ def _as_seeds(seed: Array, library: Library) -> Array:
     if values is not None:
         _checked(values[0])
     signed = xp.int64 if dtype_name(seed) in ("int64", "uint64") else xp.int32
-    return xp.reshape(xp.astype(seed, signed, copy=False), (1,))
+    return xp.astype(seed, signed, copy=False)[(*(0,) * seed.ndim, ..., None)]

@@ -67,7 +67,7 @@ def _dropout(x: Inputs, backend: str) -> Results:
 
 def _weights(x: Inputs, _: str) -> Results:
     """It is always array code, but runs on the back end's kind of array."""
-    options = _added(x) | {"dropout": DROPOUT, "seed": SEED}
+    options: dict[str, Any] = {**_added(x), "dropout": DROPOUT, "seed": SEED}
     return (pk.attention_weights(x.q, x.k, causal=True, **options),)
 
 

@@ -32,24 +32,20 @@ def attention(target, rng, dtype):
 
 
 def scores(target, rng, dtype):
-    inputs = cases.backward_inputs(rng, SHAPE, dtype)
-    options = {
-        "causal": True,
-        "q_offset": rng.integers(9, size=(2, 3)),
-        "bias": cases.bias(rng, (1, 4, 1, 9), dtype),
-        "alibi_slopes": cases.alibi_slopes(4),
-    }
-    checks.check_backward(target, *inputs, **options)
-    # Only here: ndonnx takes seconds over the generator's hundreds of operations.
-    seed = np.array([2**40 + 3])
-    checks.check_weights(target, *inputs[1:3], **options, dropout=0.3, seed=seed)
+    dout, q, k, v = cases.backward_inputs(rng, SHAPE, dtype)
+    bias, slopes = cases.bias(rng, (1, 4, 1, 9)), cases.alibi_slopes(4)
+    # The first head's scores are equal, and too large for lse.
+    q[:, 0], slopes[0], bias[:, 0] = 0, 0, -1e30
+    options = {"causal": True, "q_offset": rng.integers(9, size=(2, 3))}
+    checks.check_backward(
+        target, dout, q, k, v, bias=bias, alibi_slopes=slopes, **options
+    )
 
 
-def filled_rows(target, rng, dtype):
-    dout, q, k, v = cases.backward_inputs(rng, SHAPE._replace(batch=()), dtype)
-    bias = cases.normal(rng, (3, 9))
-    q[:, 1], bias[1] = 0, -1e9 if dtype != "float64" else -1e30
-    checks.check_backward(target, dout, q, k, v, bias=bias)
+def dropout_and_weights(target, rng, dtype):
+    """Only once: ndonnx takes seconds over the generator's hundreds of operations."""
+    q, k, _ = cases.qkv(rng, SHAPE, dtype)
+    checks.check_weights(target, q, k, dropout=0.3, seed=np.array([2**40 + 3]))
 
 
 def far_ranges(target, rng, dtype):
@@ -118,7 +114,7 @@ def builders(target, rng, dtype):
 CHECKS = [
     attention,
     scores,
-    filled_rows,
+    dropout_and_weights,
     far_ranges,
     no_keys,
     rope,
