@@ -31,6 +31,23 @@ def attention(target, rng, dtype):
     checks.check_backward(target, *inputs, causal=True, layout="bshd")
 
 
+def scores(target, rng, dtype):
+    dout, q, k, v = cases.backward_inputs(rng, SHAPE, dtype)
+    bias, slopes = cases.bias(rng, (1, 4, 1, 9)), cases.alibi_slopes(4)
+    # The first head's scores are equal, and too large for lse.
+    q[:, 0], slopes[0], bias[:, 0] = 0, 0, -1e30
+    options = {"causal": True, "q_offset": rng.integers(9, size=(2, 3))}
+    checks.check_backward(
+        target, dout, q, k, v, bias=bias, alibi_slopes=slopes, **options
+    )
+
+
+def dropout_and_weights(target, rng, dtype):
+    """Only once: ndonnx takes seconds over the generator's hundreds of operations."""
+    q, k, _ = cases.qkv(rng, SHAPE, dtype)
+    checks.check_weights(target, q, k, dropout=0.3, seed=np.array([2**40 + 3]))
+
+
 def far_ranges(target, rng, dtype):
     checks.check_attention(
         target,
@@ -96,6 +113,8 @@ def builders(target, rng, dtype):
 
 CHECKS = [
     attention,
+    scores,
+    dropout_and_weights,
     far_ranges,
     no_keys,
     rope,
