@@ -19,6 +19,8 @@ MODULES = {
     "portable": "portakern._portable",
 }
 
+# A backward pass reaches us through its framework.
+_NOT_USERS = ("portakern.", "torch.", "jax.")
 _reported: set[str] = set()
 
 
@@ -115,17 +117,22 @@ class Route:
             message = f"the {name} back end cannot run {call.name}: {reason}"
             if self.requested:
                 raise BackendError(message) from reason.__cause__
-        if message not in _reported:
-            text = f"{message}. Using the slower portable back end."
-            warnings.warn(text, FallbackWarning, stacklevel=_caller_level())
-            _reported.add(message)
+        warn_once(message)
         return (attempt or Route.execute)(self, call, "portable")
+
+
+def warn_once(reason: str) -> None:
+    """Say why the portable back end runs, unless that has been said."""
+    if reason not in _reported:
+        text = f"{reason}. Using the slower portable back end."
+        warnings.warn(text, FallbackWarning, stacklevel=_caller_level())
+        _reported.add(reason)
 
 
 def _caller_level() -> int:
     """Find the stack level of the user's code, so that a warning points there."""
     level = 1
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith("portakern."):
+    while frame and frame.f_globals.get("__name__", "").startswith(_NOT_USERS):
         level, frame = level + 1, frame.f_back
     return level

@@ -1,22 +1,24 @@
 """How each operation is differentiated, in any framework.
 
-A record's backward rule gives some gradients by a kernel. Every other gradient is the
-framework's own, taken through the portable back end during the backward pass.
+A record's backward rule gives some gradients by a kernel, and `formulas` gives others.
+The rest are the framework's own, taken through the portable back end during the
+backward pass, after a warning.
 """
 
 from collections.abc import Callable, Mapping
-from math import inf
 from typing import Any, NamedTuple
 
-from portakern._contract.calls import BackwardRule, Call, Results
-from portakern._contract.dtypes import FLOATS, Array
+from portakern._contract.calls import BackwardRule, Call, Results, RopeCall
+from portakern._contract.dtypes import FLOATS, Array, acc_dtype
 from portakern._contract.fields import replace
-from portakern._dispatch import Route
+from portakern._dispatch import Route, warn_once
 from portakern._libraries.base import Library
+from portakern._libraries.formulas import of_norm, of_sinks
 
 # Beside q, k and v, attention's rule leads to these. Each addend has its own flag.
 _ADDENDS = {"bias": "return_dbias", "mask": "return_dmask"}
 _EXTRAS = (*_ADDENDS, "sinks")
+_TABLES = ("cos", "sin")
 
 
 def learnt_slopes() -> TypeError:
@@ -57,33 +59,65 @@ class Pullback(NamedTuple):
     ) -> dict[str, Array]:
         """Return the wanted gradients, given what `to_save` picked."""
         call = replace(self.blank, **arrays)
-        if (rule := self._rule(call)) is None:
+        if (rule := self._rule(call)) is not None:
+            gradients = self._by_rule(rule, arrays, results, douts)
+        elif isinstance(call, RopeCall) and not {*self.wanted} & {*_TABLES}:
+            gradients = self._through_norms(call, douts)
+        else:
+            self._warn_of_replay(call)
             return self._by_array_code(call, [arrays[n] for n in self.wanted], douts)
-        backward, gradients = rule.build(results, douts), {}
-        for name in [name for name in _ADDENDS if name in self.wanted]:
-            *computed, summed = self._run(replace(backward, **{_ADDENDS[name]: True}))
-            dtype = arrays[name].dtype
-            gradients[name] = self.library.xp.astype(summed, dtype, copy=False)
-        if not gradients:
-            computed = [*self._run(backward)]
-        gradients.update(zip(rule.fields, computed, strict=True))
-        if "sinks" in self.wanted:
-            gradients["sinks"] = self._of_sinks(arrays["sinks"], *results, *douts)
         return {name: gradients[name] for name in self.wanted}
 
     def _run(self, call: Call) -> Results:
         return self.library.prepare(self.backend)(call)
 
-    def _of_sinks(
-        self, sinks: Array, out: Array, lse: Array, dout: Array, dlse: Array
-    ) -> Array:
-        xp = self.library.xp
-        out, dout = xp.astype(out, lse.dtype), xp.astype(dout, lse.dtype)
-        # The row of a query that sees no key may be padding, with any dout.
-        dout = xp.where((out == 0) & ~xp.isfinite(dout), 0.0, dout)
-        delta = xp.sum(dout * out, axis=-1) - dlse
-        shares = xp.exp(sinks[:, None] - xp.where(lse == -inf, 0.0, lse))
-        return -xp.sum(shares * delta, axis=(*range(lse.ndim - 2), -1))
+    def _by_rule(
+        self,
+        rule: BackwardRule,
+        arrays: Mapping[str, Array],
+        results: Results,
+        douts: Results,
+    ) -> dict[str, Array]:
+        xp, backward, gradients = self.library.xp, rule.build(results, douts), {}
+        for name in [name for name in _ADDENDS if name in self.wanted]:
+            *computed, summed = self._run(replace(backward, **{_ADDENDS[name]: True}))
+            gradients[name] = xp.astype(summed, arrays[name].dtype, copy=False)
+        if not gradients:
+            computed = [*self._run(backward)]
+        gradients.update(zip(rule.fields, computed, strict=True))
+        if "sinks" in self.wanted:
+            gradients["sinks"] = of_sinks(xp, arrays["sinks"], *results, *douts)
+        return gradients
+
+    def _through_norms(self, call: RopeCall, douts: Results) -> dict[str, Array]:
+        xp, gradients = self.library.xp, dict[str, Array]()
+        undo = call._replace(
+            inverse=not call.inverse, k=None, q_weight=None, k_weight=None, eps=None
+        )
+        for name, (x, weight, _), dout in zip("qk", call.parts, douts, strict=True):
+            names = name, f"{name}_weight"
+            if {*names} & {*self.wanted}:
+                # The kernel rounds its result to the dtype of what it is given.
+                dout = xp.astype(dout, getattr(xp, acc_dtype(x)), copy=False)
+                (dout,) = self._run(undo._replace(q=dout))
+                pair = of_norm(xp, x, weight, call.eps or 0.0, dout)
+                gradients.update(zip(names, pair, strict=True))
+        return gradients
+
+    def _warn_of_replay(self, call: Call) -> None:
+        if self.backend == "portable":  # as it always is for attention_weights
+            return
+        operation = call.name
+        names = ["out" if name == "result" else name for name in self.wanted]
+        if isinstance(call, RopeCall):
+            operation = "rope" if call.q_weight is None else "qk_norm_rope"
+            names = [name for name in names if name in _TABLES]
+        elif operation == "attention_backward":
+            operation += " (a second derivative of attention)"
+        warn_once(
+            f"no kernel gives the gradient of {operation} with respect to "
+            + ", ".join(names)
+        )
 
     def _by_array_code(
         self, call: Call, inputs: list[Array], douts: Results

@@ -18,8 +18,9 @@ from portakern._contract.fields import arrays_of, complete, map_fields, replace
 from portakern._dispatch import Route
 from portakern._libraries.base import SCALARS, Library, import_cupy, map_results
 from portakern._libraries.batching import run_folded
-from portakern._libraries.gradients import Pullback, learnt_slopes
+from portakern._libraries.gradients import Pullback
 from portakern._libraries.jax.callback import blank_of, call_back
+from portakern._libraries.jax.derivatives import constant_slopes, merge
 from portakern._libraries.jax.sharding import is_spread, vary_like
 from portakern._libraries.numpy import numpy_dtype
 
@@ -84,7 +85,7 @@ class JaxLibrary(Library):
 
     def run(self, route: Route, call: Call) -> Results:
         if (slopes := arrays_of(call).get("alibi_slopes")) is not None:
-            call = replace(call, alibi_slopes=_constant(slopes))
+            call = replace(call, alibi_slopes=constant_slopes(slopes))
         # Array code that was asked for by name is left open to every transformation.
         if route.requested == "portable" or not _is_traced(call):
             return super().run(route, call)
@@ -92,6 +93,9 @@ class JaxLibrary(Library):
         arrays = vary_like(arrays_of(call), arrays_of(call))
         results: Results = _run(blank_of(call), route.requested, arrays)
         return results
+
+    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
+        return merge(outs, lses, sinks)
 
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
         if backend != "portable":
@@ -154,18 +158,6 @@ def _run_on_cuda(route: Route, call: Call) -> Results:
         copies = map_results(lambda result: jnp.from_dlpack(result).copy(), results)
         map_results(cupy.from_dlpack, copies)
         return copies
-
-
-@jax.custom_jvp
-def _constant(slopes: Array) -> Array:
-    return slopes
-
-
-@partial(_constant.defjvp, symbolic_zeros=True)
-def _refuse_tangent(primals: Results, tangents: Results) -> Results:
-    if not isinstance(tangents[0], SymbolicZero):
-        raise learnt_slopes()
-    return primals[0], tangents[0]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

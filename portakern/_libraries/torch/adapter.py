@@ -20,6 +20,7 @@ from portakern._libraries.torch.eager import (
     is_transforming,
 )
 from portakern._libraries.torch.encoding import decode, encode
+from portakern._libraries.torch.merge import recorded_merge
 from portakern._libraries.torch.views import ORDINARY
 
 
@@ -27,21 +28,30 @@ class TorchLibrary(EagerTorch):
     saves_inputs = True
 
     def run(self, route: Route, call: Call) -> Results:
-        slopes = None if isinstance(call, RopeCall) else call.scoring.alibi_slopes
-        if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+        if not isinstance(call, RopeCall) and _need_grad(call.scoring.alibi_slopes):
             raise learnt_slopes()
         # Transforms come first: in forward mode, the operator would give no tangent.
         if is_transforming() or not (is_tracing() or _is_recorded(call)):
             return super().run(route, call)
         return tuple(torch.ops.portakern.run(*encode(complete(call)), route.requested))
 
+    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
+        # Neither a transform nor an exported program would keep our backward pass.
+        if is_transforming() or is_exporting() or not _need_grad(*outs, *lses, sinks):
+            return super().merge(outs, lses, sinks)
+        return recorded_merge(outs, lses, sinks)
+
     def spare(self, array: Array, *arguments: Array) -> Array:
-        recorded = torch.is_grad_enabled() and any(x.requires_grad for x in arguments)
         # An exported program may be trained, whatever its example inputs were.
-        return array.clone() if recorded or is_exporting() else array
+        return array.clone() if _need_grad(*arguments) or is_exporting() else array
 
 
 LIBRARY = TorchLibrary(array_api_compat.torch)
+
+
+def _need_grad(*tensors: Array | None) -> bool:
+    recording = torch.is_grad_enabled()
+    return recording and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _is_recorded(call: Call) -> bool:
