@@ -174,6 +174,7 @@ class AttentionCall(NamedTuple):
     out: Annotated[Queries, WRITTEN] = None
     lse_out: Annotated[PerQuery, WRITTEN] = None
     return_rest: bool = False
+    rest_out: Annotated[PerQuery, WRITTEN] = None
 
     @property
     def name(self) -> str:
