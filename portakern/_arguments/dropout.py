@@ -13,6 +13,8 @@ from portakern._libraries.base import is_compiling
 from portakern._plans.tape import Operand, apply, type_name
 from portakern._portable.blocks import Workspace
 
+_FROM_KEY = "; to draw one from a key, pass seed=jax.random.bits(key, dtype='uint32')"
+
 
 def with_dropout(
     frame: Frame, scoring: Scoring, dropout: Any, seed: Any, may_draw: bool = False
@@ -58,9 +60,15 @@ def _lower_seed(frame: Frame, seed: Any) -> tuple[Any, Operand | None]:
             "seed must be an int or an integer array of one element, "
             f"got {type_name(seed)}"
         )
+    if seed.dtype.startswith("key<"):
+        raise TypeError(f"seed must hold an integer, got a JAX random key{_FROM_KEY}")
     array = frame.integers("seed", seed)
     if any(size != 1 for size in array.shape):
-        raise ValueError(f"seed must have one element, got shape {array.shape}")
+        is_raw_key = array.dtype == "uint32" and array.shape == (2,)
+        raise ValueError(
+            f"seed must have one element, got shape {array.shape}"
+            + (_FROM_KEY if is_raw_key else "")
+        )
     # As a number it keeps its 64 bits, even beside arrays that have only 32.
     if array.library is NUMPY and not is_compiling():
         return apply(_read, array), None
