@@ -41,13 +41,15 @@ def of_norm(xp: Any, x: Array, weight: Array, eps: float, dout: Array) -> Result
 
 
 def of_sinks(
-    xp: Any, sinks: Array, out: Array, lse: Array, dout: Array, dlse: Array
+    xp: Any, sinks: Array, results: Results, rest: Array | None, douts: Results
 ) -> Array:
+    (out, lse), (dout, dlse) = results, douts
     out, dout = _like(xp, out, lse), _like(xp, dout, lse)
     # The row of a query that sees no key may be padding, with any dout.
     dout = xp.where((out == 0) & ~xp.isfinite(dout), 0.0, dout)
     delta = xp.sum(dout * out, axis=-1) - dlse
-    shares = xp.exp(sinks[:, None] - xp.where(lse == -inf, 0.0, lse))
+    logs = sinks[:, None] - xp.where(lse == -inf, 0.0, lse)
+    shares = xp.exp(logs if rest is None else logs - rest)
     return -xp.sum(shares * delta, axis=(*range(lse.ndim - 2), -1))
 
 

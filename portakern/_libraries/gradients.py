@@ -8,10 +8,17 @@ backward pass, after a warning.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from portakern._contract.calls import BackwardRule, Call, Results, RopeCall
+from portakern._contract.backend import DeclinedError
+from portakern._contract.calls import (
+    AttentionCall,
+    BackwardRule,
+    Call,
+    Results,
+    RopeCall,
+)
 from portakern._contract.dtypes import FLOATS, Array, acc_dtype
-from portakern._contract.fields import replace
-from portakern._dispatch import Route, warn_once
+from portakern._contract.fields import arrays_of, replace
+from portakern._dispatch import Route, load, warn_once
 from portakern._libraries.base import Library
 from portakern._libraries.formulas import of_norm, of_sinks
 
@@ -27,6 +34,23 @@ def learnt_slopes() -> TypeError:
         "pass it through detach() or jax.lax.stop_gradient, or to learn the slopes, "
         "pass -slopes[:, None, None] * distances as bias="
     )
+
+
+def needs_rest(call: Call) -> bool:
+    """Say whether a backward pass needs the rest of ``lse``, as a third result.
+
+    It can refine a coarse ``lse`` by itself, unless a sink has a share of it.
+    """
+    is_dense = isinstance(call, AttentionCall) and call.indices is None
+    return is_dense and "sinks" in arrays_of(call)
+
+
+def gives_rest(backend: str) -> bool:
+    """Say whether a back end can. One that cannot is not asked, so that it runs."""
+    try:
+        return "return_rest" in load(backend).OPERATIONS["attention"].fields.split()
+    except DeclinedError:
+        return False
 
 
 class Pullback(NamedTuple):
@@ -78,7 +102,9 @@ class Pullback(NamedTuple):
         results: Results,
         douts: Results,
     ) -> dict[str, Array]:
-        xp, backward, gradients = self.library.xp, rule.build(results, douts), {}
+        rest = results[2] if len(results) > 2 else None  # Its derivative is zero.
+        xp, results, douts, gradients = self.library.xp, results[:2], douts[:2], {}
+        backward = replace(rule.build(results, douts), lse_rest=rest)
         for name in [name for name in _ADDENDS if name in self.wanted]:
             *computed, summed = self._run(replace(backward, **{_ADDENDS[name]: True}))
             gradients[name] = xp.astype(summed, arrays[name].dtype, copy=False)
@@ -86,7 +112,7 @@ class Pullback(NamedTuple):
             computed = [*self._run(backward)]
         gradients.update(zip(rule.fields, computed, strict=True))
         if "sinks" in self.wanted:
-            gradients["sinks"] = of_sinks(xp, arrays["sinks"], *results, *douts)
+            gradients["sinks"] = of_sinks(xp, arrays["sinks"], results, rest, douts)
         return gradients
 
     def _through_norms(self, call: RopeCall, douts: Results) -> dict[str, Array]:
@@ -108,7 +134,7 @@ class Pullback(NamedTuple):
         if self.backend == "portable":  # as it always is for attention_weights
             return
         operation = call.name
-        names = ["out" if name == "result" else name for name in self.wanted]
+        names = ["out" if n == "result" else n for n in self.wanted if n != "lse_rest"]
         if isinstance(call, RopeCall):
             operation = "rope" if call.q_weight is None else "qk_norm_rope"
             names = [name for name in names if name in _TABLES]

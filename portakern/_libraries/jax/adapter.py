@@ -18,7 +18,7 @@ from portakern._contract.fields import arrays_of, complete, map_fields, replace
 from portakern._dispatch import Route
 from portakern._libraries.base import SCALARS, Library, import_cupy, map_results
 from portakern._libraries.batching import run_folded
-from portakern._libraries.gradients import Pullback
+from portakern._libraries.gradients import Pullback, gives_rest, needs_rest
 from portakern._libraries.jax.callback import blank_of, call_back
 from portakern._libraries.jax.derivatives import constant_slopes, merge
 from portakern._libraries.jax.sharding import is_spread, vary_like
@@ -41,7 +41,10 @@ class JaxLibrary(Library):
         devices = {isinstance(x, jax.Array) and _only_device(x) for x in arrays}
         if len(devices) > 1 or self.host_view(arguments[0]) is None:
             return None  # The plan for JAX arrays takes these, or says what is wrong.
-        lent = {name: _viewed(value) for name, value in options.items()}
+        try:
+            lent = {name: _viewed(value) for name, value in options.items()}
+        except TypeError:  # NumPy cannot view a random key.
+            return None
         results = function(*_viewed(arguments), **lent)
         return jax.device_put(results, self.device(arguments[0]))
 
@@ -172,10 +175,14 @@ def _run_and_save(
     arrays = {name: primal.value for name, primal in primals.items()}
     floats = [n for n, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
     wanted = tuple(name for name in floats if primals[name].perturbed)
-    results = _run(blank, backend, arrays)
+    asked, call = blank, replace(blank, **arrays)
+    if needs_rest(call) and gives_rest(backend or LIBRARY.native_backend(call.q)):
+        asked = replace(blank, return_rest=True)
+    results = _run(asked, backend, arrays)
     pullback = Pullback(LIBRARY, jax.vjp, backend, blank, wanted)
     # A Partial carries its function through a transformation, beside its arrays.
-    return results, jax.tree_util.Partial(pullback, *pullback.to_save(arrays, results))
+    pull = jax.tree_util.Partial(pullback, *pullback.to_save(arrays, results))
+    return results[: len(call.results)], pull
 
 
 def _backward(

@@ -8,11 +8,22 @@ import array_api_compat.torch
 import torch
 from torch.compiler import is_exporting
 
-from portakern._contract.calls import Call, Results, RopeCall
+from portakern._contract.calls import (
+    AttentionCall,
+    BackwardCall,
+    Call,
+    Results,
+    RopeCall,
+)
 from portakern._contract.dtypes import Array
-from portakern._contract.fields import arrays_of, complete
+from portakern._contract.fields import arrays_of, complete, replace
 from portakern._dispatch import Route
-from portakern._libraries.gradients import Pullback, learnt_slopes
+from portakern._libraries.gradients import (
+    Pullback,
+    gives_rest,
+    learnt_slopes,
+    needs_rest,
+)
 from portakern._libraries.torch.autocast import without_autocast
 from portakern._libraries.torch.eager import (
     EagerTorch,
@@ -33,7 +44,21 @@ class TorchLibrary(EagerTorch):
         # Transforms come first: in forward mode, the operator would give no tangent.
         if is_transforming() or not (is_tracing() or _is_recorded(call)):
             return super().run(route, call)
-        return tuple(torch.ops.portakern.run(*encode(complete(call)), route.requested))
+        asked = complete(call)
+        if needs_rest(call) and _may_train(*arrays_of(call).values()):
+            asked = replace(asked, return_rest=True)
+        results = torch.ops.portakern.run(*encode(asked), route.requested)
+        return tuple(results[: len(call.results)])
+
+    def attempt(self, route: Route, call: Call, backend: str) -> Results:
+        # Only now is the back end known: an exported program may have been moved.
+        returns = isinstance(call, AttentionCall) and call.return_rest
+        takes = isinstance(call, BackwardCall) and call.lse_rest is not None
+        if not (returns or takes) or gives_rest(backend):
+            return super().attempt(route, call, backend)
+        plain = replace(call, return_rest=False, lse_rest=None)
+        results = super().attempt(route, plain, backend)
+        return (*results, torch.zeros_like(results[1])) if returns else results
 
     def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
         # Neither a transform nor an exported program would keep our backward pass.
@@ -42,8 +67,7 @@ class TorchLibrary(EagerTorch):
         return recorded_merge(outs, lses, sinks)
 
     def spare(self, array: Array, *arguments: Array) -> Array:
-        # An exported program may be trained, whatever its example inputs were.
-        return array.clone() if _need_grad(*arguments) or is_exporting() else array
+        return array.clone() if _may_train(*arguments) else array
 
 
 LIBRARY = TorchLibrary(array_api_compat.torch)
@@ -52,6 +76,11 @@ LIBRARY = TorchLibrary(array_api_compat.torch)
 def _need_grad(*tensors: Array | None) -> bool:
     recording = torch.is_grad_enabled()
     return recording and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _may_train(*tensors: Array) -> bool:
+    # An exported program may be trained, whatever its example inputs were.
+    return _need_grad(*tensors) or is_exporting()
 
 
 def _is_recorded(call: Call) -> bool:

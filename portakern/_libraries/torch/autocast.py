@@ -13,7 +13,7 @@ from portakern._contract.fields import arrays_of, replace
 _NO_AUTOCAST = ("meta", "lazy")
 # The fields that have the accumulation dtype, or for these two may have q's.
 _ALSO_LIKE_Q = ("result", "dout")
-_SUMMED = ("sinks", "alibi_slopes", "lse", "dlse", *_ALSO_LIKE_Q)
+_SUMMED = ("sinks", "alibi_slopes", "lse", "lse_rest", "dlse", *_ALSO_LIKE_Q)
 
 
 def is_autocast(like: Array) -> bool:
