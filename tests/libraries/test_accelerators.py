@@ -176,6 +176,7 @@ def test_traced_jax_arrays_reach_cupy_on_xlas_stream(rng):
     assert events[:8] == [*["lent"] * 7, "left"]
 
 
+@differentiable.may_replay
 @pytest.mark.parametrize("name", ["rope", "attention", "lightning_indexer"])
 def test_cuda_kernels_write_xlas_buffers_under_vmap(rng, name):
     function, (first, *others) = differentiable.example(

@@ -1,6 +1,9 @@
 """Small functions that send a gradient to every float argument of every operation."""
 
+from unittest import mock
+
 import numpy as np
+import pytest
 
 import portakern as pk
 from tests.support import cases
@@ -13,10 +16,34 @@ NAMES = [
     "attention",
     "sinks",
     "mask",
+    "bias",
     "merge_attention",
     "sparse_attention",
     "lightning_indexer",
+    "attention_weights",
 ]
+# The calls that a backward pass makes to the kernels, where it replays nothing.
+NATIVE = {
+    "rope": 1,
+    "qk_norm_rope": 2,
+    "attention": 1,
+    "sinks": 1,
+    "mask": 1,
+    "bias": 2,
+    "merge_attention": 2,
+}
+# What the others' warnings say.
+REPLAYED = {
+    "rope-tables": "of rope with respect to cos, sin[.]",
+    "sparse_attention": "of sparse_attention with respect to .*sinks",
+    "lightning_indexer": "of lightning_indexer with respect to .*weights",
+}
+may_replay = pytest.mark.filterwarnings("ignore:no kernel gives the gradient")
+
+
+def nothing_reported():
+    """Have each reason for a fallback be told anew."""
+    return mock.patch("portakern._dispatch._reported", set())
 
 
 def example(name, rng, put, dtype="float64"):
@@ -48,6 +75,10 @@ def example(name, rng, put, dtype="float64"):
     def with_mask(q, k, v, bias, sinks):
         return pk.attention(q, k, v, mask=bias, sinks=sinks, **ranges)
 
+    def with_bias(q, k, v, bias, mask):
+        scores = {"alibi_slopes": slopes, "dropout": 0.25, "seed": 7, "q_offset": 2}
+        return pk.attention(q, k, v, bias=bias, mask=mask, **scores, **ranges)
+
     def merge_attention(q, k, v, sinks):
         options = {"causal": True, "q_offset": 1, "return_lse": True, **layout}
         head = pk.attention(q, k, v, key_range=(0, 3), **options)
@@ -62,7 +93,12 @@ def example(name, rng, put, dtype="float64"):
     def lightning_indexer(q, k, weights):
         return pk.lightning_indexer(q, k, weights, 3, return_scores=True, **layout)[1:]
 
+    def attention_weights(q, k, bias, sinks):
+        options = {"dropout": 0.25, "seed": 7, "causal": True, **layout}
+        return (pk.attention_weights(q, k, bias=bias, sinks=sinks, **options),)
+
     norm_weights = normal(rng, 8, dtype), normal(rng, 16, dtype)
+    slopes, pair_bias = put(normal(rng, 4, dtype)), normal(rng, (1, 4, 5, 7), dtype)
     return {
         "rope": (rope, [q]),
         "rope-tables": (rope, [q, *rows]),
@@ -70,7 +106,9 @@ def example(name, rng, put, dtype="float64"):
         "attention": (attention, [q, k, v]),
         "sinks": (attention, [q, k, v, sinks]),
         "mask": (with_mask, [q, k, v, bias, sinks]),
+        "bias": (with_bias, [q, k, v, pair_bias, bias]),
         "merge_attention": (merge_attention, [q, k, v, sinks]),
         "sparse_attention": (sparse_attention, [q, k, v, sinks]),
         "lightning_indexer": (lightning_indexer, [q, k, weights]),
+        "attention_weights": (attention_weights, [q, k, bias, sinks]),
     }[name]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.test_util import check_grads
 
 import portakern as pk
 from tests.support import arguments, cases, differentiable, oracle
@@ -19,6 +20,7 @@ from tests.support.cases import SMALL, Shape, normal, qkv, tables
 from tests.support.checks import assert_gradients
 from tests.support.spies import spy_on
 
+pytestmark = differentiable.may_replay
 every_function = pytest.mark.parametrize("name", differentiable.NAMES)
 
 
@@ -47,8 +49,8 @@ def test_jit_runs_the_native_kernel(rng, name):
     function, inputs = example(name, rng)
     with spy_on("numba") as native, spy_on("portable") as portable:
         results = jax.block_until_ready(jax.jit(function)(*inputs))
-    assert native
-    assert not portable
+    is_array_code = name == "attention_weights"
+    assert (bool(native), bool(portable)) == (not is_array_code, is_array_code)
     for actual, expected in zip(results, function(*inputs), strict=True):
         assert_close(actual, expected)
 
@@ -90,7 +92,10 @@ def test_the_backward_pass_is_native(rng, dtype, transform):
     assert_gradients(None, results, dout, *inputs, **options)
 
 
-@pytest.mark.parametrize("name", ["rope", "sinks", "lightning_indexer"])
+@pytest.mark.parametrize(
+    "name",
+    ["rope", "qk_norm_rope", "sinks", "bias", "merge_attention", "lightning_indexer"],
+)
 def test_vmap(rng, name):
     function, (first, *others) = example(name, rng)
 
@@ -227,3 +232,24 @@ def test_learnt_slopes_are_refused_and_not_dropped(transform, backend):
     held = partial(loss, hold=jax.lax.stop_gradient)
     assert not transform(jax.grad(held, (0, 1)))(*inputs)[1].any()
     assert jax.grad(jax.checkpoint(transform(loss)))(*inputs).any()
+
+
+def test_merge_attention_in_forward_mode_and_to_the_second_order(rng):
+    def merge(outs, lses, sinks):
+        empty = jnp.array([True, False, False])
+        first = outs[0] + jnp.where(empty[:, None], jnp.nan, 0)
+        lses = jnp.where(empty, -jnp.inf, lses[0]), lses[1]
+        return pk.merge_attention((first, outs[1]), lses, sinks=sinks)
+
+    with jax.enable_x64(True):
+        shapes = (2, 2, 3, 4), (2, 2, 3), 2
+        inputs = [jnp.asarray(normal(rng, shape, "float64")) for shape in shapes]
+        check_grads(jax.jit(merge), inputs, order=2, eps=1e-6)
+
+
+def test_second_derivatives_of_qk_norm_rope_replay_nothing(rng):
+    with jax.enable_x64(True), spy_on("portable") as portable:
+        function, arrays = differentiable.example("qk_norm_rope", rng, jnp.asarray)
+        inputs = [*map(jnp.asarray, arrays)]
+        check_grads(jax.jit(function), inputs, order=2, modes=["rev"], eps=1e-6)
+    assert not portable

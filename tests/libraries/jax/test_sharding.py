@@ -96,3 +96,33 @@ def test_traced_arrays(python):
         np.testing.assert_allclose(out, expected[0], atol=1e-5)
         """,
     )
+
+
+def test_gradients_of_what_devices_share(python):
+    on_two_devices(
+        python,
+        """
+        from tests.support.spies import spy_on
+
+        def layer(x, weight, bias, sinks):
+            q, k = pk.qk_norm_rope(x, x, weight, weight, *pk.rope_tables(3, 8))
+            first = pk.attention(q, k, x, bias=bias, return_lse=True)
+            second = pk.attention(k, q, x, return_lse=True)
+            return pk.merge_attention(*zip(first, second), sinks=sinks)[0]
+
+        def gradients(function, x):
+            loss = lambda *inputs: jax.numpy.sin(function(*inputs)).sum()
+            return [*map(np.asarray, jax.jit(jax.grad(loss, range(4)))(x, *shared))]
+
+        shared = x[0, 0, 0], x[0, 0, :, :3], x[1, :, 0, 0]
+        expected, mesh = gradients(layer, x), mesh_of(AxisType.Auto)
+        specs = {"mesh": mesh, "in_specs": (rows, *[whole] * 3), "out_specs": rows}
+        y = jax.device_put(x, NamedSharding(mesh, rows))
+        for check in (True, False):
+            with spy_on("portable") as portable, jax.set_mesh(mesh):
+                results = gradients(jax.shard_map(layer, **specs, check_vma=check), y)
+            assert not portable
+            for actual, right in zip(results, expected, strict=True):
+                np.testing.assert_allclose(actual, right, atol=1e-5)
+        """,
+    )

@@ -19,7 +19,10 @@ from tests.support.spies import spy_on
 from tests.support.targets import DTYPES, from_torch, to_torch
 
 # PyTorch warns about its own use of TorchScript as it loads these parts.
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*torch.jit.script"),
+    differentiable.may_replay,
+]
 
 every_function = pytest.mark.parametrize("name", differentiable.NAMES)
 
@@ -49,7 +52,7 @@ def test_gradcheck(rng, name):
     assert gradcheck(*example(name, rng), fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["rope", "attention", "sinks"])
+@pytest.mark.parametrize("name", differentiable.NATIVE)
 def test_second_derivatives(rng, name):
     assert gradgradcheck(*example(name, rng), fast_mode=True)
 
@@ -60,13 +63,13 @@ def test_second_derivatives_of_sinks_where_values_are_zero(rng):
     assert gradgradcheck(lambda *x: pk.attention(*x[:3], sinks=x[3]), inputs)
 
 
-@pytest.mark.parametrize("name", ["rope", "attention", "sinks"])
+@pytest.mark.parametrize("name", differentiable.NATIVE)
 def test_the_backward_pass_is_native(rng, name):
     function, inputs = example(name, rng)
     loss = sum(x.sum() for x in function(*inputs))
     with spy_on("numba") as native, spy_on("portable") as portable:
         loss.backward()
-    assert (len(native), len(portable)) == (1, 0)
+    assert (len(native), len(portable)) == (differentiable.NATIVE[name], 0)
 
 
 @pytest.mark.parametrize("backend", [None, "portable"])
@@ -80,7 +83,7 @@ def test_gradients_of_every_dtype(rng, dtype, backend):
     assert_gradients(None, results, dout, *inputs, **options)
 
 
-@pytest.mark.parametrize("learnt", ["sinks", "mask"])
+@pytest.mark.parametrize("learnt", ["sinks", "mask", "bias"])
 def test_padding_that_holds_nan_has_no_gradient(rng, learnt):
     dout, q, k, v = cases.backward_inputs(rng)
     dout[:, :, :4] = q[:, :, :4] = k[:, :, 40:] = v[:, :, 40:] = np.nan
@@ -221,7 +224,7 @@ def results_and_gradients(function, inputs):
     return results, torch.autograd.grad(loss, inputs)
 
 
-@pytest.mark.parametrize("name", ["sinks", "mask", "qk_norm_rope"])
+@pytest.mark.parametrize("name", ["sinks", "bias", "qk_norm_rope", "merge_attention"])
 @pytest.mark.parametrize(
     "setting", [torch.autograd.graph.save_on_cpu, lambda: torch.autocast("cpu")]
 )
@@ -232,15 +235,16 @@ def test_gradients_inside_hooks_and_autocast(rng, name, setting):
         torch.testing.assert_close(results_and_gradients(function, inputs), expected)
 
 
-def test_a_backward_pass_in_inference_mode(rng):
-    function, inputs = example("qk_norm_rope", rng)
+@pytest.mark.parametrize("name", ["qk_norm_rope", "merge_attention", "rope-tables"])
+def test_a_backward_pass_in_inference_mode(rng, name):
+    function, inputs = example(name, rng)
     loss = sum(x.sum() for x in function(*inputs))
     expected = torch.autograd.grad(loss, inputs, retain_graph=True)
     with torch.inference_mode():
         torch.testing.assert_close(torch.autograd.grad(loss, inputs), expected)
 
 
-@pytest.mark.parametrize("name", ["sinks", "qk_norm_rope"])
+@pytest.mark.parametrize("name", ["sinks", "bias", "qk_norm_rope", "merge_attention"])
 def test_checkpointing(rng, name):
     function, inputs = example(name, rng)
     torch.testing.assert_close(
@@ -471,3 +475,25 @@ def test_a_lazily_negated_view(rng):
     for out in (None, negated):
         result = pk.rope(negated, *rows, out=out).resolve_neg()
         assert_rows_close(result.numpy(), oracle.rope(x, *rows), tolerance(None, "f4"))
+
+
+def test_a_second_derivative_of_attention_warns(rng):
+    function, inputs = example("sinks", rng)
+    loss = function(*inputs)[0].sin().sum()
+    (dq,) = torch.autograd.grad(loss, inputs[0], create_graph=True)
+    with (
+        differentiable.nothing_reported(),
+        pytest.warns(pk.FallbackWarning, match="second derivative.*q, k, v, out, dout"),
+    ):
+        dq.sum().backward()
+
+
+@pytest.mark.usefixtures("compiler")
+def test_a_replay_warns_under_compile(rng):
+    function, inputs = example("rope-tables", rng)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    with (
+        differentiable.nothing_reported(),
+        pytest.warns(pk.FallbackWarning, match="cos, sin"),
+    ):
+        results_and_gradients(compiled, inputs)

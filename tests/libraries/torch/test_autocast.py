@@ -7,8 +7,10 @@ import torch
 
 import portakern as pk
 from tests.libraries.torch.saved.write import Program
+from tests.support.differentiable import may_replay
 from tests.support.spies import no_new_plans, spy_on
 
+pytestmark = may_replay
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 

@@ -14,6 +14,7 @@ import torch
 import portakern as pk
 from portakern._libraries.torch.encoding import FORMAT
 from tests.libraries.torch.saved import replay
+from tests.support.differentiable import may_replay
 from tests.support.spies import spy_on
 
 SAVED = Path(__file__).parent / "saved"
@@ -64,6 +65,7 @@ def test_results(saved):
     assert [len(native), len(portable)] == [n * len(runs) for n in CALLS[name]]
 
 
+@may_replay
 def test_gradients(saved):
     name, program, runs = saved
     with spy_on("numba") as native:

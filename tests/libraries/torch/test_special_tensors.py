@@ -63,6 +63,7 @@ def test_a_result_from_zero_tensors_can_be_written_to(backend):
     assert pk.rope(x, cos, cos, backend=backend).add_(1).equal(torch.ones(3, 8))
 
 
+@differentiable.may_replay
 @pytest.mark.parametrize("name", differentiable.NAMES)
 def test_zero_tensors_as_incoming_gradients_and_as_leaves(rng, name):
     function, arrays = differentiable.example(name, rng, to_torch)
