@@ -46,11 +46,15 @@ def prepare_mapped(
 
 
 def _fill(run: Run, call: Call) -> Results:
-    places = destinations(call)
-    for place, result in zip(places, run(call), strict=False):
-        if result is not place:
-            place[...] = result
-    return tuple(places)
+    return tuple(map(_placed, run(call), destinations(call)))
+
+
+def _placed(result: Array, place: Array | None) -> Array:
+    """A term of a sum over a batch axis has no place."""
+    if place is None or result is place:
+        return result
+    place[...] = result
+    return place
 
 
 def _run_mapped(library: Library, runs: Sequence[Run], depth: int, call: Call) -> None:
@@ -102,7 +106,10 @@ def run_folded(library: Library, runs: Sequence[Run], call: Call) -> Results:
             total = results[3] if total is None else total + results[3]
         parts.append(results[:3] if sums else results)
     joined = _join(library, call, part, parts, axis)
-    return (*joined, library.xp.expand_dims(total, axis=axis)) if sums else joined
+    if not sums:
+        return joined
+    total = library.xp.expand_dims(total, axis=axis)
+    return *joined, _placed(total, destinations(call)[3])
 
 
 def _join(
