@@ -243,3 +243,16 @@ def test_an_indexer_whose_scores_are_not_used_is_not_replayed(pull, rng):
     with differentiable.nothing_reported(), warnings.catch_warnings(action="error"):
         gradients = pull(attend, [normal(rng, (2, 5, 8)), normal(rng, (2, 5))])
     assert not gradients[0][:, 1:].any()
+
+
+@pytest.mark.parametrize("pull", [torch_pull, jax_pull])
+@pytest.mark.parametrize("shape", [(0, 2, 3, 4), (1, 2, 0, 4)], ids=str)
+def test_empty_arrays_give_zeros_to_what_is_learnt(pull, shape):
+    def layer(x, weight, bias, sinks):
+        q, k = pk.qk_norm_rope(x, x, weight, weight, *pk.rope_tables(3, 4))
+        part = pk.attention(q, k, x, bias=bias, sinks=sinks, return_lse=True)
+        return pk.merge_attention(*zip(part, part, strict=True), sinks=sinks)
+
+    inputs = [np.ones(size, np.float32) for size in (shape, 8, (1, 2, 1, 1), 2)]
+    for gradient, x in zip(pull(layer, inputs), inputs, strict=True):
+        np.testing.assert_array_equal(gradient, x * 0, strict=True)

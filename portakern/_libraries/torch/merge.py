@@ -4,28 +4,34 @@ from typing import Any
 
 import array_api_compat.torch as xp
 import torch
-from torch.compiler import is_compiling
 
 from portakern._contract.calls import Results
 from portakern._contract.dtypes import Array
 from portakern._libraries.formulas import of_merge
+from portakern._libraries.torch.eager import EagerTorch
 from portakern._portable.softmax import merge
+
+_TENSORS = EagerTorch(xp)
 
 
 def recorded_merge(outs: Results, lses: Results, sinks: Array | None) -> Results:
-    tensors = *outs, *lses, *(() if sinks is None else (sinks,))
-    results: Results = _Merge.apply(*map(_safe_to_save, tensors))  # type: ignore[no-untyped-call]
-    return results
+    tensors = [*outs, *lses, *(() if sinks is None else (sinks,))]
+    return tuple(torch.ops.portakern.merge(tensors))
+
+
+def _record(tensors: Results) -> Any:
+    return _Merge.apply(*map(_safe_to_save, tensors))  # type: ignore[no-untyped-call]
+
+
+# The operator only hides `_Merge` from Dynamo, which would cut its second derivatives.
+# The compilers behind Dynamo see through it, and no saved program holds it.
+torch.library.define("portakern::merge", "(Tensor[] tensors) -> (Tensor, Tensor)")
+torch.library.impl("portakern::merge", "CompositeImplicitAutograd", _record)
 
 
 def _safe_to_save(tensor: Array) -> Array:
-    """Copy a buffer, such as ``out=`` has filled: the next part may overwrite it.
-
-    A compiler cannot ask, refuses a tensor given twice, and drops needless copies.
-    """
-    if is_compiling() or tensor.is_inference() or tensor._version:
-        return tensor.clone()
-    return tensor
+    """Copy a buffer, such as ``out=`` has filled: the next part may overwrite it."""
+    return tensor.clone() if tensor.is_inference() or tensor._version else tensor
 
 
 def _sorted(tensors: Results) -> tuple[Results, Results, Array | None]:
@@ -37,11 +43,16 @@ def _sorted(tensors: Results) -> tuple[Results, Results, Array | None]:
 class _Merge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *tensors: Array) -> Results:
+        ctx.set_materialize_grads(False)  # Its zeros would not mix with a subclass.
         ctx.save_for_backward(*tensors)
         out, lse = merge(xp, *_sorted(tensors))
         return out, lse.clone()  # Autograd forbids writing to a result that is a view.
 
     @staticmethod
     def backward(ctx: Any, dout: Array, dlse: Array) -> Results:
-        douts = dout.to_dense(), dlse.to_dense()
-        return of_merge(xp, *_sorted(ctx.saved_tensors), douts)
+        # Their storage may have been freed since.
+        saved = tuple([_TENSORS.accept("a saved tensor", x) for x in ctx.saved_tensors])
+        outs, lses, sinks = _sorted(saved)
+        dout = torch.zeros_like(outs[0]) if dout is None else dout.to_dense()
+        dlse = torch.zeros_like(lses[0]) if dlse is None else dlse.to_dense()
+        return of_merge(xp, outs, lses, sinks, (dout, dlse))

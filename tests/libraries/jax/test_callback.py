@@ -38,14 +38,19 @@ def test_kernels_read_the_callers_memory(rng, transform, layout, batch):
     assert_same(np.asarray(out), attend(*inputs))
 
 
-@pytest.mark.parametrize("name", ["rope", "qk_norm_rope", "sinks", "lightning_indexer"])
+@differentiable.may_replay
+@pytest.mark.parametrize(
+    "name", ["rope", "qk_norm_rope", "attention", "sinks", "lightning_indexer"]
+)
 def test_kernels_write_every_result_in_place(rng, name):
     function, inputs = differentiable.example(name, rng, jnp.asarray, "float32")
     in_place = []
 
     def run_and_compare(run, call):
         results = run(call)
-        in_place.extend(map(lambda x, y: x is y, results, destinations(call)))
+        # The kernel keeps lse and its rest side by side, so those two are copied.
+        direct = results[:1] if getattr(call, "return_rest", False) else results
+        in_place.extend(map(lambda x, y: x is y, direct, destinations(call)))
         return results
 
     def there_and_back(*inputs):

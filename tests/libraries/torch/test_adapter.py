@@ -405,10 +405,12 @@ def test_distributed_tensors_can_be_merged(python):
 
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
         mesh = init_device_mesh("cpu", (1,))
-        whole = torch.ones(2, 3, 4), torch.ones(2, 3)
+        whole = torch.ones(2, 3, 4, requires_grad=True), torch.ones(2, 3)
         out, lse = (DTensor.from_local(x, mesh, [Shard(0)]) for x in whole)
         merged, _ = pk.merge_attention([out, out], [lse, lse])
         assert merged.to_local().equal(whole[0])
+        merged.to_local().sum().backward()
+        assert whole[0].grad.equal(whole[0])
         dist.destroy_process_group()
     """)
 

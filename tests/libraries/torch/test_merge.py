@@ -34,6 +34,12 @@ def test_every_mode_with_an_empty_part(inputs):
     assert gradgradcheck(padded, inputs, check_fwd_over_rev=True, **modes)
 
 
+@pytest.mark.usefixtures("compiler")
+def test_second_derivatives_of_a_captured_graph(inputs):
+    compiled = torch.compile(merge, fullgraph=True, backend="eager")
+    assert gradgradcheck(compiled, inputs, fast_mode=True)
+
+
 def test_function_transforms(inputs):
     def loss(*inputs):
         return sum(x.sin().sum() for x in merge(*inputs))
@@ -56,7 +62,9 @@ def test_the_results_may_be_written_to(inputs):
     )
 
 
-def test_one_buffer_may_take_part_after_part(inputs):
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_one_buffer_may_take_part_after_part(inputs, compiled):
     def streamed(q, k, buffer=None):
         total = pk.attention(q, k, k, key_range=(0, 1), return_lse=True)
         for keys in [(1, 2), (2, 3)]:
@@ -64,10 +72,23 @@ def test_one_buffer_may_take_part_after_part(inputs):
             total = pk.merge_attention(*zip(total, part, strict=True))
         return total
 
+    def buffered(q, k):
+        return streamed(q, k, q * 0)
+
+    if compiled:
+        buffered = torch.compile(buffered, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(
-        results_and_gradients(lambda q, k: streamed(q, k, q * 0), inputs[:2]),
+        results_and_gradients(buffered, inputs[:2]),
         results_and_gradients(streamed, inputs[:2]),
     )
+
+
+def test_a_part_whose_storage_was_freed_is_refused(inputs):
+    part = inputs[0] * 1
+    out, _ = merge(part, *inputs[1:])
+    part.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="resized to 0"):
+        out.sum().backward()
 
 
 def test_a_part_from_inference_mode(inputs):
