@@ -98,4 +98,6 @@ def _number_rows(q: Array, library: Library) -> Array:
     batch, count = tuple(q.shape[:-3]), math.prod(q.shape[:-3])
     if library.takes_host_arguments:
         return NUMPY.xp.arange(count).reshape(batch)
+    if is_compiling():  # It warns of each cache on the way to a workspace's namespace.
+        return library.xp.arange(count, device=q.device).reshape(batch)
     return library.xp.reshape(Workspace(q).arange(slice(0, count)), batch)

@@ -389,7 +389,10 @@ def test_compiling_gives_no_warning(python):
         def merged(x):
             options = {"window": (2**40, 0), "q_offset": offset, "return_lse": True}
             part = pk.attention(x, x, x, **options)
-            return pk.merge_attention(*zip(part, part))
+            scores = {"bias": x[:, :2], "alibi_slopes": x[0, :1], "dropout": 0.5}
+            other = pk.attention(x, x, x, **options, **scores)
+            weights = pk.attention_weights(x, x, **scores, seed=offset)
+            return *pk.merge_attention(*zip(part, other)), weights
 
         with warnings.catch_warnings(record=True) as caught:
             torch.compile(merged, fullgraph=True, backend="eager")(x)
