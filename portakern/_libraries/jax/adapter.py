@@ -18,8 +18,9 @@ from portakern._contract.fields import arrays_of, complete, map_fields, replace
 from portakern._dispatch import Route
 from portakern._libraries.base import SCALARS, Library, import_cupy, map_results
 from portakern._libraries.batching import run_folded
-from portakern._libraries.gradients import Pullback, learnt_slopes
+from portakern._libraries.gradients import Pullback, gives_rest, needs_rest
 from portakern._libraries.jax.callback import blank_of, call_back
+from portakern._libraries.jax.derivatives import constant_slopes, merge
 from portakern._libraries.jax.sharding import is_spread, vary_like
 from portakern._libraries.numpy import numpy_dtype
 
@@ -40,7 +41,10 @@ class JaxLibrary(Library):
         devices = {isinstance(x, jax.Array) and _only_device(x) for x in arrays}
         if len(devices) > 1 or self.host_view(arguments[0]) is None:
             return None  # The plan for JAX arrays takes these, or says what is wrong.
-        lent = {name: _viewed(value) for name, value in options.items()}
+        try:
+            lent = {name: _viewed(value) for name, value in options.items()}
+        except TypeError:  # NumPy cannot view a random key.
+            return None
         results = function(*_viewed(arguments), **lent)
         return jax.device_put(results, self.device(arguments[0]))
 
@@ -84,7 +88,7 @@ class JaxLibrary(Library):
 
     def run(self, route: Route, call: Call) -> Results:
         if (slopes := arrays_of(call).get("alibi_slopes")) is not None:
-            call = replace(call, alibi_slopes=_constant(slopes))
+            call = replace(call, alibi_slopes=constant_slopes(slopes))
         # Array code that was asked for by name is left open to every transformation.
         if route.requested == "portable" or not _is_traced(call):
             return super().run(route, call)
@@ -92,6 +96,9 @@ class JaxLibrary(Library):
         arrays = vary_like(arrays_of(call), arrays_of(call))
         results: Results = _run(blank_of(call), route.requested, arrays)
         return results
+
+    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
+        return merge(outs, lses, sinks)
 
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
         if backend != "portable":
@@ -156,18 +163,6 @@ def _run_on_cuda(route: Route, call: Call) -> Results:
         return copies
 
 
-@jax.custom_jvp
-def _constant(slopes: Array) -> Array:
-    return slopes
-
-
-@partial(_constant.defjvp, symbolic_zeros=True)
-def _refuse_tangent(primals: Results, tangents: Results) -> Results:
-    if not isinstance(tangents[0], SymbolicZero):
-        raise learnt_slopes()
-    return primals[0], tangents[0]
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _run(blank: Call, backend: str | None, arrays: dict[str, Array]) -> Results:
     results = Library.run(LIBRARY, Route(backend), replace(blank, **arrays))
@@ -180,10 +175,14 @@ def _run_and_save(
     arrays = {name: primal.value for name, primal in primals.items()}
     floats = [n for n, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
     wanted = tuple(name for name in floats if primals[name].perturbed)
-    results = _run(blank, backend, arrays)
+    asked, call = blank, replace(blank, **arrays)
+    if needs_rest(call) and gives_rest(backend or LIBRARY.native_backend(call.q)):
+        asked = replace(blank, return_rest=True)
+    results = _run(asked, backend, arrays)
     pullback = Pullback(LIBRARY, jax.vjp, backend, blank, wanted)
     # A Partial carries its function through a transformation, beside its arrays.
-    return results, jax.tree_util.Partial(pullback, *pullback.to_save(arrays, results))
+    pull = jax.tree_util.Partial(pullback, *pullback.to_save(arrays, results))
+    return results[: len(call.results)], pull
 
 
 def _backward(
