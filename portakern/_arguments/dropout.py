@@ -90,4 +90,6 @@ def _number_rows(q: Array, library: Library) -> Array:
     batch, count = tuple(q.shape[:-3]), math.prod(q.shape[:-3])
     if library.takes_host_arguments:
         return NUMPY.xp.arange(count).reshape(batch)
+    if is_compiling():  # It warns of the cache through which a Workspace is made.
+        return library.xp.arange(count, device=q.device).reshape(batch)
     return library.xp.reshape(Workspace(q).arange(slice(0, count)), batch)
