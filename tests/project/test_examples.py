@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import LlamaForCausalLM
 
-from examples import generate, retrieve, train
+from examples import generate, pair_bias, retrieve, train
 
 QUESTIONS = ["What is the capital of France? Answer in one short sentence.", "Hi!"]
 STEPS = 6
@@ -97,6 +97,19 @@ def test_training_gradients_match_finite_differences():
         )
         change = np.vdot(gradients[name], step)
         assert (above - below) / 2 == pytest.approx(change, rel=1e-5)
+
+
+def test_the_pair_bias_finds_every_base_pair(tmp_path, monkeypatch):
+    drawn, plot = [], pair_bias.plot
+    monkeypatch.setattr(pair_bias, "plot", lambda *x: drawn.extend(x) or plot(*x))
+    pair_bias.main([str(tmp_path / "weights.png")])
+    assert (tmp_path / "weights.png").read_bytes().startswith(b"\x89PNG")
+    (before, after), pairs = drawn, pair_bias.base_pairs()
+    paired = np.zeros(after.shape, bool)
+    paired[pairs, pairs[::-1]] = True
+    assert paired.sum() == 2 * pair_bias.FOLD.count("(")
+    assert before.max() < 0.1
+    np.testing.assert_array_equal(after > 0.5, paired)
 
 
 def test_retrieval_finds_the_planted_key_and_its_value():
