@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import torch
+
 from portakern._contract.dtypes import Array
 from portakern._ops.attention import attention
+from portakern._ops.weights import attention_weights
+from portakern.integrations import _weights
 from portakern.integrations._keywords import refuse_what_is_not_computed
 from portakern.integrations._packing import find_documents
-from portakern.integrations._range_mask import RangeMask, add_bias
+from portakern.integrations._range_mask import RangeMask
 
 
 def attend(
@@ -18,37 +22,45 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     **options: Any,
-) -> tuple[Array, None]:
+) -> tuple[Array, Array | None]:
     """Take ``(batch, heads, seq, dim)``, and return ``(batch, seq, heads, dim)``."""
-    refuse_what_is_not_computed(module, attention_mask, dropout, options)
+    refuse_what_is_not_computed(module, attention_mask, options)
     if key.dtype != value.dtype:  # Under autocast, RoPE widens the queries and keys.
         query, key = query.to(value.dtype), key.to(value.dtype)
     if query.shape[0] == 1:  # Learnt queries may be shared by the whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
-    sinks = options.get("sinks")  # one for each query, where s_aux has one for a head
-    results = attention(
-        *(x.transpose(1, 2) for x in (query, key, value)),
+    scoring: dict[str, Any] = {
         **_masking(module, query, key, attention_mask, options),
-        scale=scaling,
-        softcap=options.get("softcap"),
-        sinks=options.get("s_aux"),
-        return_lse=sinks is not None,
-        layout="bshd",
-    )
-    out = results if sinks is None else _add_sinks(*results, sinks=sinks)
-    return out.contiguous(), None  # Models go on with `view`.
-
-
-def _add_sinks(out: Array, lse: Array, *, sinks: Array) -> Array:
-    """Give ``(batch, heads, q_len, 1)`` sinks their share of each softmax."""
-    kept = (lse[..., None] - sinks).sigmoid().transpose(1, 2)
-    return (out * kept).to(out.dtype)
+        "bias": options.get("position_bias"),
+        "scale": scaling,
+        "softcap": options.get("softcap"),
+        "sinks": options.get("s_aux"),
+        "layout": "bshd",
+    }
+    if dropout and module.training:  # The weights need the same seed as the result.
+        seed = torch.randint(2**63 - 1, (1,), device=query.device)
+        scoring |= {"dropout": dropout, "seed": seed}
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    sinks = options.get("sinks")  # one for each query, where s_aux has one for a head
+    if sinks is None:
+        out, share = attention(q, k, v, **scoring), None
+    else:
+        out, lse = attention(q, k, v, **scoring, return_lse=True)
+        share = (lse[..., None] - sinks).sigmoid()  # what is left for the keys
+        out = (out * share.transpose(1, 2)).to(out.dtype)
+    weights = None
+    if _weights.are_wanted(module, options):
+        with _weights.outside_checkpoints():
+            weights = attention_weights(q, k, **scoring)
+            if share is not None:
+                weights = (weights * share).to(weights.dtype)
+    return out.contiguous(), weights  # Models go on with `view`.
 
 
 def _masking(
     module: Any, query: Array, key: Array, mask: Array | None, options: dict[str, Any]
 ) -> dict[str, Any]:
-    """Turn transformers' mask, packing and bias into arguments of `attention`."""
+    """Turn transformers' mask and packing into arguments of `attention`."""
     q_len, kv_len = query.shape[2], key.shape[2]
     documents = find_documents(module, query, key, mask, options)
     masking: dict[str, Any] = {}
@@ -74,8 +86,7 @@ def _masking(
         else:
             mask = mask[..., :kv_len]
         masking = {"key_range": ranges}
-    bias = options.get("position_bias")
-    return masking | {"mask": mask if bias is None else add_bias(mask, bias)}
+    return masking | {"mask": mask}
 
 
 def _reach(module: Any, options: dict[str, Any]) -> tuple[bool, int | None, int | None]:

@@ -14,14 +14,14 @@ from portakern.integrations._range_mask import RangeMask
 
 HONOURED = {
     *("query", "key", "value", "attention_mask", "position_bias"),
-    *("scaling", "softcap", "s_aux", "sinks"),
+    *("scaling", "softcap", "s_aux", "sinks", "dropout", "output_attentions"),
     *("is_causal", "sliding_window"),  # A mask, if there is one, already holds these.
     *("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"),
 }
 
 _SPARSE = "indices", "block_indices"
 _PAGED = "block_table", "read_index", "write_index", "k_cache", "v_cache"
-REFUSED = {"dropout", "output_attentions", *_SPARSE, *_PAGED}
+REFUSED = {*_SPARSE, *_PAGED}
 
 IRRELEVANT = {
     # Bounds on the documents' lengths, by which FlashAttention sizes its grid.
@@ -43,19 +43,8 @@ _CURE = 'use attn_implementation="eager"'
 
 
 def refuse_what_is_not_computed(
-    module: Any, mask: torch.Tensor | None, dropout: float, options: dict[str, Any]
+    module: Any, mask: torch.Tensor | None, options: dict[str, Any]
 ) -> None:
-    if dropout and module.training:
-        raise ValueError(
-            f"portakern has no attention dropout, got dropout={dropout}; set the "
-            f"config's attention dropout to 0, call model.eval(), or {_CURE}"
-        )
-    by_default = getattr(getattr(module, "config", None), "output_attentions", False)
-    if options.get("output_attentions", by_default):
-        raise ValueError(
-            "portakern never stores attention weights; "
-            f"leave out output_attentions, or {_CURE}"
-        )
     for name, value in options.items():
         if value is None:
             continue

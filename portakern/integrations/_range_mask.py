@@ -4,7 +4,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import inf
 from typing import Any
 
 import torch
@@ -118,9 +117,3 @@ def _additive(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.where(
         visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min
     )
-
-
-def add_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
-    if mask is None:
-        return bias
-    return torch.where(mask, bias, -inf) if mask.dtype == torch.bool else mask + bias

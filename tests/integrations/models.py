@@ -47,6 +47,15 @@ def twins(name, **changes):
     return models
 
 
+def randomised(models):
+    """Position tables start as zeros, which would hide a mistake."""
+    for model in models:
+        torch.manual_seed(0)
+        for weights in model.parameters():
+            torch.nn.init.normal_(weights, std=0.3)
+    return models
+
+
 def batch(padding):
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(3, 64, (3, LENGTH), generator=generator)

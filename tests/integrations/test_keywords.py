@@ -82,7 +82,7 @@ def test_every_argument_of_a_mask_is_accounted_for():
     assert skips == {"allow_is_causal_skip", "allow_is_bidirectional_skip"}
 
 
-@pytest.mark.parametrize("name", sorted(REFUSED - {"dropout"}))
+@pytest.mark.parametrize("name", sorted(REFUSED))
 def test_refusals_name_their_keyword(name):
     with pytest.raises(ValueError, match=name):
         attend(*STATES, None, **{name: torch.ones(1)})

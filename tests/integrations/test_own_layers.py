@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModel, BarkFineConfig, BarkFineModel
 
 from portakern.integrations.transformers import register
-from tests.integrations.models import SIZES, assert_close, batch, twins
+from tests.integrations.models import SIZES, assert_close, batch, randomised, twins
 from tests.integrations.sources import sources
 from tests.support.spies import spy_on
 
@@ -20,15 +20,6 @@ PIXELS = torch.randn(2, 3, 20, 20, generator=torch.Generator().manual_seed(0))
 IMAGES = {"image_size": 20, "patch_size": 4}
 ENCODER = SIZES | IMAGES | {"mlp_dim": 32, "output_channels": 32, "num_pos_feats": 16}
 ENCODER |= {"window_size": 2, "global_attn_indexes": [1]}
-
-
-def randomised(models):
-    """Position tables start as zeros, which would hide a mistake."""
-    for model in models:
-        torch.manual_seed(0)
-        for weights in model.parameters():
-            torch.nn.init.normal_(weights, std=0.3)
-    return models
 
 
 def test_every_table_of_attention_classes_has_an_entry():
@@ -69,12 +60,11 @@ def test_sam(name):
     with torch.no_grad(), spy_on("numba") as calls:
         out = ours(**inputs).pred_masks
     assert_close(out, eager(**inputs).pred_masks)
-    assert [call.scoring.mask is not None for call in calls] == [True] * 2 + [False] * 7
+    assert [call.scoring.bias is not None for call in calls] == [True] * 2 + [False] * 7
 
 
 @pytest.mark.parametrize("relative", [False, True])
 @pytest.mark.parametrize("name", ["sam", "sam_hq", "deepseek_ocr2", "unlimited_ocr"])
-@pytest.mark.filterwarnings("ignore::portakern.FallbackWarning")
 def test_each_copy_of_sams_image_attention_trains(name, relative):
     register()
     module = vars(import_module(f"transformers.models.{name}.modeling_{name}"))
@@ -84,17 +74,30 @@ def test_each_copy_of_sams_image_attention_trains(name, relative):
     states = torch.randn(2, 3, 5, 32, generator=torch.Generator().manual_seed(0))
     results = []
     for layer in randomised([table[x](config, 0) for x in ("portakern", "eager")]):
-        out = layer(states)[0]
-        gradients = torch.autograd.grad(out.sin().mean(), [*layer.parameters()])
-        results.append((out, gradients))
+        with spy_on("numba") as calls:
+            out, weights = layer(states, output_attentions=True)
+            gradients = torch.autograd.grad(out.sin().mean(), [*layer.parameters()])
+        results.append((out, weights, gradients))
+        assert len(calls) == (2 if len(results) == 1 else 0)
     assert_close(*results)
+
+
+def test_sams_weights_reach_its_hooks():
+    inputs = {"pixel_values": PIXELS, "input_points": torch.full((2, 1, 1, 2), 7.0)}
+    ours, eager = (x(**inputs, output_attentions=True) for x in sam("sam"))
+    for name in ("vision_attentions", "mask_decoder_attentions"):
+        assert len(ours[name]) == 2
+        assert_close(ours[name], eager[name])
 
 
 def test_sam_can_be_pickled_and_switched():
     ours, eager = (x.vision_encoder for x in sam("sam", attention_dropout=0.1))
     layer = pickle.loads(pickle.dumps(ours.layers[1].attn)).train()
-    with pytest.raises(ValueError, match="no attention dropout"):
+    with spy_on("numba") as calls:
         layer(torch.zeros(1, 5, 5, 32))
+    assert [call.scoring.dropout for call in calls] == [0.1]
+    ours.set_attn_implementation("sdpa")
+    assert_close(ours(PIXELS)[0], eager(PIXELS)[0])
     ours.set_attn_implementation("eager")
     results = (x(PIXELS, output_attentions=True).attentions for x in (ours, eager))
     assert_close(*results)
@@ -112,9 +115,13 @@ def test_text_models_that_keep_their_own_attention(name, sizes):
     assert_close(*(x(**batch("left"))[0][real] for x in twins(name, **sizes)))
 
 
-def test_data2vec_vision():
+@pytest.mark.parametrize("implementation", ["portakern", "sdpa", "eager"])
+def test_data2vec_vision(implementation):
     models = twins("data2vec-vision", **IMAGES, use_relative_position_bias=True)
-    assert_close(*(x(PIXELS)[0] for x in randomised(models)))
+    models[0].config._attn_implementation = implementation
+    with spy_on("numba") as calls:
+        assert_close(*(x(PIXELS)[0] for x in randomised(models)))
+    assert len(calls) == (2 if implementation == "portakern" else 0)
 
 
 def test_bark():

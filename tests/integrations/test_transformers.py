@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 from portakern.integrations._range_mask import RangeMask, build_mask
 from portakern.integrations.transformers import register
@@ -162,6 +162,17 @@ def test_a_sink_for_each_query(states):
     assert_attends_as_eager(*states, build_mask(2, 5, 5), sinks=states[0, ..., :1])
 
 
+def test_weights_with_a_sink_for_each_query(states):
+    register()
+    q, k, v = states
+    options = {"sinks": q[..., :1], "dropout": 0.5, "output_attentions": True}
+    out, weights = AttentionInterface()["portakern"](
+        torch.nn.Module().train(), q, k, v, None, **options, is_causal=False
+    )
+    assert 0.3 < (weights == 0).float().mean() < 0.7
+    assert_close(out, (weights @ v).transpose(1, 2))
+
+
 def test_queries_shared_by_the_batch(states):
     q, k, v = states
     assert_attends_as_eager(q[:1], k, v, None)
@@ -183,19 +194,6 @@ def test_results_are_contiguous_on_devices_without_kernels(states):
 def test_a_choice_of_keys_that_is_not_in_the_mask_is_refused(states, name):
     with pytest.raises(ValueError, match=f"sparse {name}"):
         attend(*states, None, **{name: torch.zeros(2, 5, 1, dtype=int)})
-
-
-def test_dropout_in_training_is_refused():
-    ours, eager = twins("qwen3", attention_dropout=0.1)
-    assert_close(ours(**batch("none")).logits, eager(**batch("none")).logits)
-    with pytest.raises(ValueError, match="no attention dropout"):
-        ours.train()(**batch("none"))
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_attention_weights_are_refused(name):
-    with pytest.raises(ValueError, match="output_attentions"):
-        twins(name)[0](**batch("none"), output_attentions=True)
 
 
 def test_a_model_with_attention_code_of_its_own_still_gets_its_mask():
