@@ -24,6 +24,7 @@ SECTIONS = (
     "memory",
     "agreement",
     "model",
+    "finetune",
     "scaling",
     "sweep",
 )

@@ -1,6 +1,7 @@
 """Each section's table, for the terminal and for the docs alike."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from benches.harness.section import Row
@@ -58,6 +59,10 @@ def _startup_target(row: Row) -> str:
     return _verdict(f"{FIRST_TARGET:g} s and {LATER_TARGET:g} s", met)
 
 
+def _losses(side: str, row: Row) -> str:
+    return "{:.3f} to {:.3f}".format(*row["losses"][side])
+
+
 def _memory_target(row: Row) -> str:
     if row["target"] is None:
         return ""
@@ -88,6 +93,12 @@ COLUMNS: dict[str, Sequence[Column]] = {
     ],
     "sweep": _RACE,
     "model": [_NAME, _OURS, _SPEEDUP, _TARGET, _PEER_TIME._replace(title="With NumPy")],
+    "finetune": [
+        *(_NAME._replace(width=16), _SHAPE._replace(title="Batch", width=8)),
+        *(Column(f"Loss, {x}", 15, partial(_losses, x)) for x in ("portakern", "sdpa")),
+        _OURS._replace(title="Step, portakern", width=15),
+        *(_PEER_TIME._replace(title="Step, sdpa"), _SPEEDUP),
+    ],
     "startup": [
         _NAME,
         Column("Empty cache", 11, _seconds("first")),

@@ -8,6 +8,8 @@ from dataclasses import replace
 import docutils.core
 import numpy as np
 import pytest
+import torch
+from transformers import BertConfig, BertModel
 
 import portakern as pk
 from benches import __main__ as harness
@@ -22,6 +24,7 @@ from benches.report import __main__ as report
 from benches.report.tables import terminal_line
 from benches.sections import (
     agreement,
+    finetune,
     memory,
     release,
     scaling,
@@ -30,6 +33,7 @@ from benches.sections import (
     training_memory,
     workloads,
 )
+from tests.support.spies import spy_on
 
 ONCE = Settings("numba", timing.Effort(rounds=1, turn_seconds=0), True, ())
 
@@ -109,6 +113,21 @@ def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):
         text = (tmp_path / f"{name}.txt").read_text(encoding="utf-8")
         tree = docutils.core.publish_doctree(text, settings_overrides={"halt_level": 2})
         assert tree.children
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_fine_tune_learns_on_both_sides(monkeypatch):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    encoder = BertModel(BertConfig(vocab_size=16, num_hidden_layers=1, **sizes))
+    texts = [4 * i + torch.randint(4, (200,)) for i in range(4)]
+    monkeypatch.setattr(finetune, "load", lambda: (encoder, texts))
+    monkeypatch.setattr(finetune, "CASES", {"small": (4, 12)})
+    with spy_on("numba") as calls:
+        (row,) = finetune.run(ONCE)
+    assert [call.scoring.dropout for call in calls].count(0.1) == 2 * finetune._STEPS
+    assert all(last < first / 2 for first, last in row["losses"].values())
+    assert "4 x 12" in terminal_line("finetune", row)
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):
