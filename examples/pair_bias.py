@@ -73,7 +73,7 @@ def train() -> tuple[Array, Array]:
     shapes = {"bias": (LENGTH, LENGTH), "values": (BASES, BASES)}
     weights = {n: 0.5 * rng.standard_normal(s, np.float32) for n, s in shapes.items()}
 
-    def attention() -> Array:
+    def attention() -> Any:
         return pk.attention_weights(Q[0, 0], K[0, 0], mask=OTHERS, bias=weights["bias"])
 
     before = attention()
