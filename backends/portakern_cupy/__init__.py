@@ -22,6 +22,9 @@ _KEY_RANGE = (
     "q_offset behind ahead start stop q_offsets starts stops "
     "first_head first_query first_key"
 )
+_SCORING = (
+    f"scale softcap mask {_KEY_RANGE} bias alibi_slopes dropout seed seeds batch_rows"
+)
 
 OPERATIONS = {
     "rope": Operation(
@@ -31,8 +34,7 @@ OPERATIONS = {
     ),
     "attention": Operation(
         once_for_each_gpu(prepare_attention),
-        f"q k v scale softcap mask {_KEY_RANGE} "
-        "sinks return_lse unrounded seq_major out lse_out",
+        f"q k v {_SCORING} sinks return_lse unrounded seq_major out lse_out",
     ),
     "sparse_attention": Operation(
         once_for_each_gpu(prepare_sparse),
@@ -40,9 +42,8 @@ OPERATIONS = {
     ),
     "attention_backward": Operation(
         once_for_each_gpu(prepare_backward),
-        f"q k v scale softcap mask {_KEY_RANGE} "
-        "result dout lse dlse unrounded seq_major "
-        "dq_out dk_out dv_out",
+        f"q k v {_SCORING} result dout lse dlse unrounded seq_major "
+        "return_dbias return_dmask dq_out dk_out dv_out dbias_out",
     ),
     "lightning_indexer": Operation(
         once_for_each_gpu(prepare_indexer),

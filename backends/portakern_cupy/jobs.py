@@ -36,13 +36,31 @@ class KeyRange(Structure):
     _fields_ = _fields(
         (Tensor, "q_offsets starts stops"),
         (c_int32, "band_start band_stop start stop"),  # From here on it is a Band.
-        (c_int64, "first_key reach_start reach_stop"),
+        (c_int64, "first_key reach_start reach_stop diagonal"),
+    )
+
+
+class Alibi(Structure):
+    _fields_ = _fields((Tensor, "slopes"), (c_int32, "last_query"))
+
+
+class Dropout(Structure):
+    _fields_ = _fields(
+        (Tensor, "batch_rows seeds"),
+        (c_int64, "seed first_head first_query first_key"),
+        (c_double, "factor"),
+        (c_int32, "threshold"),
     )
 
 
 class Scoring(Structure):
     _fields_ = _fields(
-        (Tensor, "mask"), (KeyRange, "keys"), (c_double, "scale softcap")
+        (Tensor, "mask"),
+        (KeyRange, "keys"),
+        (c_double, "scale softcap"),
+        (Tensor, "bias"),
+        (Alibi, "alibi"),
+        (Dropout, "dropout"),
     )
 
 
@@ -69,15 +87,20 @@ class SparseJob(Structure):
 
 class MergeJob(Structure):
     _fields_ = _fields(
-        (Tensor, "parts part_lse out lse sinks"),
+        (Tensor, "parts softmaxes out lse sinks"),
         (c_int64, "warps"),
         (c_int32, "heads q_len value_dim splits"),
     )
 
 
+class Refinement(Structure):
+    _fields_ = _fields((Tensor, "factors flags"))
+
+
 class DeltaJob(Structure):
     _fields_ = _fields(
         (Tensor, "out dout lse dlse row_stats"),
+        (Refinement, "refinement"),
         (KeyRange, "keys"),
         (c_int64, "rows"),
         (c_int32, "heads q_len value_dim"),
@@ -90,12 +113,34 @@ class SpanJob(Structure):
     )
 
 
-class BackwardJob(Structure):
+class BackwardInputs(Structure):
     _fields_ = _fields(
-        (Tensor, "q k v dout row_stats spans dq dk dv"),
+        (Tensor, "q k v dout row_stats"),
+        (Refinement, "refinement"),
         (Scoring, "scoring"),
         (Shape, "shape"),
+    )
+
+
+class BackwardJob(Structure):
+    _fields_ = _fields(
+        (BackwardInputs, "inputs"),
+        (Tensor, "lse spans dq dk dv"),
         (c_int32, "row_tiles slices splits"),
+    )
+
+
+class TileGrid(Structure):
+    _fields_ = _fields((c_int32, "batch head query_tile key_tile"))
+
+
+class BiasGradientJob(Structure):
+    _fields_ = _fields(
+        (BackwardInputs, "inputs"),
+        (Tensor, "dbias"),
+        (TileGrid, "owned summed"),
+        (c_int64, "terms"),
+        (c_int32, "queries keys tiles splits"),
     )
 
 
@@ -103,7 +148,7 @@ class SumJob(Structure):
     _fields_ = _fields(
         (Tensor, "parts out"),
         (c_int64, "threads"),
-        (c_int32, "heads kv_len dim splits"),
+        (c_int32, "heads tokens dim splits"),
     )
 
 

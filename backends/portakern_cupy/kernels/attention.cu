@@ -6,10 +6,10 @@ struct AttentionJob {
   Scoring scoring;
 };
 
-template <class Tiles, bool kModified>
+template <class Tiles, Variant kVariant>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     attention(const __grid_constant__ AttentionJob job) {
-  using Keys = RangedKeys<Tiles, kModified>;
+  using Keys = RangedKeys<Tiles, kVariant>;
   auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys>>();
   const ForwardJob& forward = job.forward;
   const ForwardBlock block(forward);

@@ -2,15 +2,13 @@
 // no atomics; the price is that the dq and the dk/dv kernel both recompute the weights.
 #include "long_sum.cuh"
 #include "products.cuh"
-#include "queries.cuh"
-#include "row_stats.cuh"
+#include "refinement.cuh"
 
 struct BackwardJob {
-  Tensor q, k, v, dout, row_stats;
+  BackwardInputs inputs;
+  Tensor lse;
   Tensor spans;  // from find_query_spans, if there are range arrays
   Tensor dq, dk, dv;
-  Scoring scoring;
-  Shape shape;
   int row_tiles;
   int slices;  // blocks that share the gradients' columns
   int splits;  // blocks that share a group's heads, with a batch row of dk and dv each
@@ -29,49 +27,21 @@ struct Slice {
   DEVICE int first_in_tile() const { return index % Tiles::kCuts * kWidth; }
 };
 
-// Turns logits into weights, and dout . v - delta into the gradient of the logits.
-// Returns a bit for each of the lane's rows that has a visible logit.
-template <class Logits, class S, class LseAt>
-DEVICE unsigned differentiate(Logits& logits, Logits& dlogits, S pending_scale,
-                              bool edge, LseAt lse_at) {
-  const auto weight = [&](int r, int c, S x) {
-    return natural_exp(rounded_product(x, pending_scale) - lse_at(r, c));
-  };
-  if (!edge) {
-    logits.for_each([&](int r, int c, S& x) {
-      x = weight(r, c, x);
-      dlogits.at[r][c] *= x;
-    });
-    return ~0u;
-  }
-  bool live[Logits::kLaneRows] = {};
-  logits.for_each([&](int r, int c, S& x) {
-    const bool hidden = is_hidden(x);
-    const S if_visible = weight(r, c, x);
-    x = hidden ? 0 : if_visible;
-    dlogits.at[r][c] = hidden ? 0 : dlogits.at[r][c] * x;
-    live[r] |= !hidden;
-  });
-  unsigned live_rows = 0;
-#pragma unroll
-  for (int r = 0; r < Logits::kLaneRows; ++r) live_rows |= unsigned(live[r]) << r;
-  return live_rows;
-}
-
 // A row with no visible logit gets zeros, even if 0 * NaN has reached its sums.
-template <class Sums, class S>
-DEVICE void finish_gradient(Sums& sums, S scale, unsigned live_rows) {
+template <class Sums, class FactorOfRow>
+DEVICE void finish_gradient(Sums& sums, unsigned live_rows, FactorOfRow factor) {
   live_rows = or_lanes(live_rows, kQuad);
-  sums.for_each([&](int r, int, S& x) { x = live_rows >> r & 1 ? x * scale : 0; });
+  sums.for_each([&](int r, int, auto& x) { x = live_rows >> r & 1 ? x * factor(r) : 0; });
 }
 
-// Queries are resident and keys stream past, as in the forward pass.
-template <class Tiles, bool kModified>
+// Queries are resident and keys stream past, as in the forward pass. If a query has a
+// coarse lse, they do so twice, and the first pass only refines it.
+template <class Tiles, Variant kVariant>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     attention_dq(const __grid_constant__ BackwardJob job) {
   using T = typename Tiles::Element;
   using S = Acc<T>;
-  using Keys = RangedKeys<Tiles, kModified>;
+  using Keys = RangedKeys<Tiles, kVariant>;
   using Logits = Fragment<S, Tiles::kWarpRows, Tiles::kStep>;
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
   struct Shared {
@@ -81,10 +51,11 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     Tile<T, kStep, Tiles::kValueWidth> v[2];
     Overflow<Tiles> overflow;
     typename Keys::Shared keys;
-    RowStats<S> row_stats[Tiles::kRows];
+    ResidentStats<Tiles> stats;
   };
   Shared& shared = Tiles::template shared<Shared>();
-  const Shape& shape = job.shape;
+  const BackwardInputs& in = job.inputs;
+  const Shape& shape = in.shape;
 
   unsigned index = blockIdx.x;
   const Slice<Tiles, Tiles::kWidth> slice = {peel(index, job.slices)};
@@ -94,19 +65,19 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
                              kv_head,
                              shape.group,
                              {row_tile * Tiles::kRows, shape.q_len * shape.group}};
-  const Keys keys(job.scoring, queries, shared.keys);
+  const Keys keys(in.scoring, queries, shared.keys);
   const Span span = keys.span();
 
   const auto fetch = [&](int first, int stage) {
     if (first >= span.stop) return;
     const auto rows = keys.rows({first, span.stop});
-    load_tile<kThreads>(shared.k[stage], job.k, held, shape.head_dim, rows);
-    load_tile<kThreads>(shared.v[stage], job.v, held, shape.value_dim, rows);
+    load_tile<kThreads>(shared.k[stage], in.k, held, shape.head_dim, rows);
+    load_tile<kThreads>(shared.v[stage], in.v, held, shape.value_dim, rows);
   };
-  load_tile<kThreads>(shared.q, job.q, held, shape.head_dim, queries);
-  load_tile<kThreads>(shared.dout, job.dout, held, shape.value_dim, queries);
-  fetch_row_stats<Tiles::kRows>(shared.row_stats, job.row_stats, queries);
+  load_tile<kThreads>(shared.q, in.q, held, shape.head_dim, queries);
+  load_tile<kThreads>(shared.dout, in.dout, held, shape.value_dim, queries);
   fetch(span.start, 0);
+  shared.stats.fetch(job.lse, in.row_stats, queries);
   await_tiles();
 
   const LeftRows<decltype(shared.q), Tiles::kWarpRows, Tiles::kHold> q(shared.q);
@@ -116,28 +87,39 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   const Destination<QueryRows> to = {job.dq, slice.first(), shape.head_dim, queries};
   LongSum<Tiles> long_sum;
   unsigned live_rows = 0;
-  for (int first = span.start, stage = 0; first < span.stop;
-       first += kStep, stage ^= 1) {
-    fetch(first + kStep, stage ^ 1);
+  bool refining = shared.stats.any_coarse();
+  for (int first = span.start, stage = 0; first < span.stop; stage ^= 1) {
+    const bool turning = refining && first + kStep >= span.stop;
+    const int next = turning ? span.start : first + kStep;
+    fetch(next, stage ^ 1);
     const auto rows = keys.rows({first, span.stop});
     Logits logits, dlogits;
     add_row_products(logits, q, shared.k[stage]);
     add_row_products(dlogits, dout, shared.v[stage]);
-    shared.overflow.add(logits, job.q, queries, job.k, rows, held, shape.head_dim);
-    shared.overflow.add(dlogits, job.dout, queries, job.v, rows, held, shape.value_dim);
-    dlogits.for_each(
-        [&](int r, int, S& x) { x -= shared.row_stats[dlogits.row(r)].delta; });
+    shared.overflow.add(logits, in.q, queries, in.k, rows, held, shape.head_dim);
+    shared.overflow.add(dlogits, in.dout, queries, in.v, rows, held, shape.value_dim);
+    keys.kept(first).apply_to_gradients(dlogits);
+    dlogits.for_each([&](int r, int, S& x) { x -= shared.stats.of(r).delta; });
     keys.score(logits, first, shared.k[stage],
                [&](int r, int c, S derivative) { dlogits.at[r][c] *= derivative; });
-    live_rows |=
-        differentiate(logits, dlogits, keys.pending_scale(), keys.is_edge(first),
-                      [&](int r, int) { return shared.row_stats[logits.row(r)].lse; });
-    add_weighted_rows(dq, dlogits, shared.k[stage], slice.first_in_tile());
-    if (long_sum.step()) long_sum.save(dq, to);
+    if (refining) {
+      shared.stats.add(logits, keys.pending_scale(), first == span.start);
+      if (turning) shared.stats.refine(job.lse, in, queries, slice.index == 0);
+      refining = !turning;
+    } else {
+      live_rows |=
+          differentiate(logits, dlogits, keys.pending_scale(), keys.is_edge(first),
+                        [&](int r, int) { return shared.stats.of(r).lse; });
+      add_weighted_rows(dq, dlogits, shared.k[stage], slice.first_in_tile());
+      if (long_sum.step()) long_sum.save(dq, to);
+    }
+    first = next;
     await_tiles();
   }
   if (long_sum.has_segments()) long_sum.restore(dq, to);
-  finish_gradient(dq, S(job.scoring.scale), live_rows);
+  finish_gradient(dq, live_rows, [&](int r) {
+    return S(in.scoring.scale) * shared.stats.of(r).factor;
+  });
   store_fragment<Tiles>(dq, to);
 }
 
@@ -154,10 +136,10 @@ struct KeyGradientShared {
   RowStats<Acc<T>> row_stats[2][Tiles::kStep];
 };
 
-// Whether a mask or a range may hide one of `keys` from one of a tile's queries.
-template <bool kModified, int kQueries, class S>
+// Whether an array or a range may hide one of `keys` from one of a tile's queries.
+template <Variant kVariant, int kQueries, class S>
 DEVICE bool is_edge(const Scoring& scoring, const RowStats<S>* row_stats, Span keys) {
-  bool edge = kModified && scoring.mask.data;
+  bool edge = scoring.has_pairs<kVariant>();
 #pragma unroll
   for (int c = 0; c < kQueries; c += kWarpSize / 2) {
     // Two lanes share a query. With one each, their reads would conflict in the banks.
@@ -168,7 +150,7 @@ DEVICE bool is_edge(const Scoring& scoring, const RowStats<S>* row_stats, Span k
 }
 
 // Keys are resident, and the queries that see them stream past, one head after another.
-template <class Tiles, bool kModified>
+template <class Tiles, Variant kVariant>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     attention_dkdv(const __grid_constant__ BackwardJob job) {
   using S = Acc<typename Tiles::Element>;
@@ -176,7 +158,8 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
   static_assert(kStep <= kThreads, "a thread fetches one query's RowStats");
   auto& shared = Tiles::template shared<KeyGradientShared<Tiles>>();
-  const Shape& shape = job.shape;
+  const BackwardInputs& in = job.inputs;
+  const Shape& shape = in.shape;
 
   unsigned index = blockIdx.x;
   const Slice<Tiles, Tiles::kWidth> k_slice = {peel(index, job.slices)};
@@ -187,7 +170,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   const TokenRows keys = {batch, kv_head, {first_key, shape.kv_len}};
   const Span span = uniform(
       job.spans.data ? load<Span>(job.spans.row(batch, 0, tile))
-                     : job.scoring.keys.queries_in_band(
+                     : in.scoring.keys.queries_in_band(
                            {first_key, first_key + Tiles::kRows}, {0, shape.q_len}));
   const int heads = shape.group / job.splits;
   TokenRows next = {batch, kv_head * shape.group + split * heads, span};
@@ -195,13 +178,14 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
 
   const auto fetch = [&](int stage) {
     if (next.head >= head_stop) return;
-    load_tile<kThreads>(shared.q[stage], job.q, held, shape.head_dim, next);
-    load_tile<kThreads>(shared.dout[stage], job.dout, held, shape.value_dim, next);
-    fetch_row_stats<kStep>(shared.row_stats[stage], job.row_stats, next);
+    load_tile<kThreads>(shared.q[stage], in.q, held, shape.head_dim, next);
+    load_tile<kThreads>(shared.dout[stage], in.dout, held, shape.value_dim, next);
+    fetch_row_stats<kStep>(shared.row_stats[stage], in.row_stats, next);
   };
-  load_tile<kThreads>(shared.k, job.k, held, shape.head_dim, keys);
-  load_tile<kThreads>(shared.v, job.v, held, shape.value_dim, keys);
+  load_tile<kThreads>(shared.k, in.k, held, shape.head_dim, keys);
+  load_tile<kThreads>(shared.v, in.v, held, shape.value_dim, keys);
   fetch(0);
+  const bool refined = __any_sync(kAllLanes, in.refinement.flag(batch));
   await_tiles();
 
   const LeftRows<decltype(shared.k), Tiles::kWarpRows, Tiles::kHold> k(shared.k);
@@ -225,26 +209,35 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     Logits logits, dlogits;
     add_row_products(logits, k, shared.q[stage]);
     add_row_products(dlogits, v, shared.dout[stage]);
-    shared.overflow.add(logits, job.k, keys, job.q, queries, held, shape.head_dim);
-    shared.overflow.add(dlogits, job.v, keys, job.dout, queries, held, shape.value_dim);
-    dlogits.for_each(
-        [&](int, int c, S& x) { x -= row_stats[dlogits.column(c)].delta; });
-    // Here rows are keys and columns are queries.
+    shared.overflow.add(logits, in.k, keys, in.q, queries, held, shape.head_dim);
+    shared.overflow.add(dlogits, in.v, keys, in.dout, queries, held, shape.value_dim);
     const auto coordinates = [&](int r, int c) -> Coordinates {
       const int key = first_key + Logits::row(r), column = Logits::column(c);
       const Span visible = row_stats[column].keys;
       return {batch, queries.head, queries.tokens.start + column, key,
               visible.has(key)};
     };
-    const bool edge = is_edge<kModified, kStep>(job.scoring, row_stats,
+    const KeptWeights<kVariant, kKeyRows, Logits> kept(in.scoring.dropout, coordinates);
+    kept.apply_to_gradients(dlogits);
+    dlogits.for_each(
+        [&](int, int c, S& x) { x -= row_stats[dlogits.column(c)].delta; });
+    const bool edge = is_edge<kVariant, kStep>(in.scoring, row_stats,
                                                 {first_key, first_key + Tiles::kRows});
-    score<kModified>(
-        logits, job.scoring, coordinates, edge,
+    score<kVariant, kKeyRows>(
+        logits, in.scoring, coordinates, edge,
         [&](int r, int c, S derivative) { dlogits.at[r][c] *= derivative; },
         [&] { shared.gaps.clear_unseen(logits, shared.q[stage], shared.dout[stage]); });
     live_rows |=
-        differentiate(logits, dlogits, pending_scale<kModified, S>(job.scoring), edge,
+        differentiate(logits, dlogits, pending_scale<kVariant, S>(in.scoring), edge,
                       [&](int, int c) { return row_stats[logits.column(c)].lse; });
+    if (refined) {
+      logits.for_each([&](int r, int c, S& x) {
+        const Row row = queries(in.refinement.factors, logits.column(c));
+        const S factor = row.present ? load<S>(row.address) : 1;
+        x *= factor, dlogits.at[r][c] *= factor;
+      });
+    }
+    kept.zero_dropped(logits);
     add_weighted_rows(dv, logits, shared.dout[stage], v_slice.first_in_tile());
     add_weighted_rows(dk, dlogits, shared.q[stage], k_slice.first_in_tile());
     if (long_sum.step()) {
@@ -255,7 +248,8 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   if (long_sum.has_segments()) {
     for_dk_and_dv([&](auto& sums, auto to) { long_sum.restore(sums, to); });
   }
-  finish_gradient(dk, S(job.scoring.scale), live_rows);
-  finish_gradient(dv, S(1), live_rows);
+  finish_gradient(dk, live_rows, [&](int) { return S(in.scoring.scale); });
+  finish_gradient(dv, live_rows,
+                  [&](int) { return dropout_factor<kVariant, S>(in.scoring.dropout); });
   for_dk_and_dv([](auto& sums, auto to) { store_fragment<Tiles>(sums, to); });
 }

@@ -3,6 +3,7 @@
 
 struct DeltaJob {
   Tensor out, dout, lse, dlse, row_stats;
+  Refinement refinement;
   KeyRange keys;
   int64 rows;
   int heads, q_len, value_dim;
@@ -31,6 +32,8 @@ __global__ void attention_delta(const __grid_constant__ DeltaJob job) {
   if (job.dlse.data) delta -= load<S>(row(job.dlse));
   store(row(job.row_stats),
         RowStats<S>{load<S>(row(job.lse)), delta, job.keys.keys_of(batch, token)});
+  store(row(job.refinement.factors), S(1));
+  if (head == 0 && token == 0) job.refinement.flag(batch) = false;
 }
 
 struct SpanJob {
@@ -52,17 +55,17 @@ __global__ void find_query_spans(const __grid_constant__ SpanJob job) {
 struct SumJob {
   Tensor parts, out;
   int64 threads;
-  int heads, kv_len, dim, splits;
+  int heads, tokens, dim, splits;
 };
 
-// Adds up, in a fixed order, the partial dk or dv of blocks that split a group's heads.
+// Adds up, in a fixed order, the partial sums of blocks that share dk, dv or dbias.
 template <class S>
 __global__ void sum_splits(const __grid_constant__ SumJob job) {
   constexpr int kRun = 4;
   uint64 index = grid_thread_id();
   if (index >= job.threads) return;
   const int column = peel(index, ceil_div(job.dim, kRun)) * kRun;
-  const int token = peel(index, job.kv_len), head = peel(index, job.heads);
+  const int token = peel(index, job.tokens), head = peel(index, job.heads);
   Run<S, kRun> sums = {};
   for (int split = 0; split < job.splits; ++split) {
     const char* row = job.parts.row(index * job.splits + split, head, token);

@@ -7,7 +7,8 @@
 #include "softmax.cuh"
 
 // With several splits, each writes a result over its own keys to batch row
-// `batch * splits + split` of out and lse, and merge.cu combines them.
+// `batch * splits + split` of out, and its PartialSoftmax in place of lse. merge.cu
+// combines them.
 struct ForwardJob {
   Tensor q, k, v, out, lse, sinks;
   Shape shape;
@@ -58,20 +59,23 @@ DEVICE void write_results(const ForwardJob& job, const Destination<QueryRows>& t
 #pragma unroll
   for (int r = 0; r < Sums::kLaneRows; ++r) {
     const int row = sums.row(r);
-    const auto normalise = softmax.finish(r, sink_of<S>(job.sinks, queries.head(row)));
+    const PartialSoftmax<S> partial = softmax.finish(r);
+    const Normaliser<S> normalise(partial, sink_of<S>(job.sinks, queries.head(row)));
 #pragma unroll
     for (int c = 0; c < Sums::kLaneColumns; ++c)
       sums.at[r][c] = normalise(sums.at[r][c]);
     if (job.lse.data && queries.has(row) && to.first_column == 0 &&
         lane_id() % kQuad == 0) {
-      store(queries(job.lse, row).address, normalise.lse);
+      S* place = reinterpret_cast<S*>(queries(job.lse, row).address);
+      place[0] = job.splits > 1 ? partial.row_max : normalise.lse;
+      if (job.splits > 1) place[1] = partial.row_sum;
     }
   }
   store_fragment<Tiles>(sums, to);
 }
 
 // `keys` gives the range to loop over (span) and the addresses of k and v (rows), and
-// turns q . k into logits (score, pending_scale).
+// turns q . k into logits (score, pending_scale). If kMayDrop, it applies dropout too.
 template <class Tiles, class Keys>
 DEVICE void attend(const ForwardJob& job, const ForwardBlock& block,
                    const QueryRows& queries, const Keys& keys,
@@ -111,6 +115,7 @@ DEVICE void attend(const ForwardJob& job, const ForwardBlock& block,
                         shape.head_dim);
     keys.score(logits, first, shared.v[stage], [](int, int, S) {});
     softmax.step(logits, sums);
+    if constexpr (Keys::kMayDrop) keys.kept(first).zero_dropped(logits);
     add_weighted_rows(sums, logits, shared.v[stage]);
     if (long_sum.step()) {
       long_sum.save(sums, destination(), softmax.rescale());
@@ -121,6 +126,9 @@ DEVICE void attend(const ForwardJob& job, const ForwardBlock& block,
   if (long_sum.has_segments()) {
     long_sum.restore(sums, destination(), softmax.rescale());
     softmax.restore();
+  }
+  if constexpr (Keys::kMayDrop) {
+    sums.for_each([&](int, int, S& x) { x *= keys.dropout_factor(); });
   }
   write_results<Tiles>(job, destination(), softmax, sums);
 }

@@ -43,7 +43,7 @@ DEVICE Span intersect_lanes(Span span) {
 struct KeyRange {
   Tensor q_offsets, starts, stops;
   int band_start, band_stop, start, stop;
-  int64 first_key, reach_start, reach_stop;
+  int64 first_key, reach_start, reach_stop, diagonal;
 
   // Only arrays can leave a gap between the ranges of neighbouring queries.
   DEVICE bool has_arrays() const { return starts.data || stops.data || q_offsets.data; }
@@ -65,6 +65,12 @@ struct KeyRange {
           min(keys.stop, narrow(read_position(stops, batch, query) - first_key));
     }
     return keys;
+  }
+
+  // The key at which a query stands. It may lie far outside the array.
+  DEVICE int64 position_of(int batch, int query) const {
+    const int64 offset = q_offsets.data ? read_position(q_offsets, batch, query) : 0;
+    return query + diagonal + offset;
   }
 
   // Those of `queries` that see one of `keys`, leaving the arrays aside.

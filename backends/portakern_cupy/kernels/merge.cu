@@ -1,8 +1,8 @@
-// Combines the results of blocks that split the keys between them, through their lse.
+// Combines the results of blocks that split the keys between them.
 #include "softmax.cuh"
 
 struct MergeJob {
-  Tensor parts, part_lse;  // batch row `batch * splits + split`, in the Acc type
+  Tensor parts, softmaxes;  // batch row `batch * splits + split`, in the Acc type
   Tensor out, lse, sinks;
   int64 warps;
   int heads, q_len, value_dim, splits;
@@ -19,22 +19,23 @@ __global__ void merge_splits(const __grid_constant__ MergeJob job) {
   const int token = peel(index, job.q_len), head = peel(index, job.heads);
   const int64 batch = index, first_part = batch * job.splits;
   const int lane = lane_id(), column = (strip * kQuad + lane % kQuad) * kRun;
-  const auto lse_of = [&](int split) {
-    return load<S>(job.part_lse.row(first_part + split, head, token));
+  const auto softmax_of = [&](int split) {
+    return load<PartialSoftmax<S>>(job.softmaxes.row(first_part + split, head, token));
   };
 
   S row_max = -infinity<S>();
   for (int split = lane; split < job.splits; split += kWarpSize) {
-    row_max = max(row_max, lse_of(split));
+    row_max = max(row_max, softmax_of(split).row_max);
   }
   row_max = max_lanes(row_max);
 
+  const S base = row_max == -infinity<S>() ? 0 : row_max;
   S row_sum = 0;
   Run<S, kRun> sums = {};
 #pragma unroll 4
   for (int split = lane / kQuad; split < job.splits; split += kQuads) {
-    const S weight =
-        natural_exp(lse_of(split) - (row_max == -infinity<S>() ? 0 : row_max));
+    const PartialSoftmax<S> own = softmax_of(split);
+    const S weight = own.row_sum * natural_exp(own.row_max - base);
     const auto part = read_stored_run<S, kRun>(
         job.parts, job.parts.row(first_part + split, head, token), column,
         job.value_dim);
@@ -43,7 +44,7 @@ __global__ void merge_splits(const __grid_constant__ MergeJob job) {
     for (int i = 0; i < kRun; ++i) sums.at[i] += weight * part.at[i];
   }
 
-  const Normaliser<S> normalise(row_max, sum_lanes(row_sum, kWarpSize, kQuad),
+  const Normaliser<S> normalise({row_max, sum_lanes(row_sum, kWarpSize, kQuad)},
                                 sink_of<S>(job.sinks, head));
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {

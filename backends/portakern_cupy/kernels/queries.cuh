@@ -30,11 +30,13 @@ struct TokenRows {
   }
 };
 
-// The keys in the ranges of a block's queries. For kModified, see `score`.
-template <class Tiles, bool kModified>
+// The keys in the ranges of a block's queries.
+template <class Tiles, Variant kVariant>
 class RangedKeys {
  public:
   using S = Acc<typename Tiles::Element>;
+  using Logits = Fragment<S, Tiles::kWarpRows, Tiles::kStep>;
+  static constexpr bool kMayDrop = kVariant == kTraining;
 
   struct Shared {
     Span keys_of_row[Tiles::kRows];
@@ -61,22 +63,36 @@ class RangedKeys {
   }
 
   DEVICE Span span() const { return seen_by_some_; }
-  DEVICE S pending_scale() const { return ::pending_scale<kModified, S>(scoring_); }
+  DEVICE S pending_scale() const { return ::pending_scale<kVariant, S>(scoring_); }
+  DEVICE S dropout_factor() const {
+    return ::dropout_factor<kVariant, S>(scoring_.dropout);
+  }
   DEVICE TokenRows rows(Span keys) const {
     return {queries_.batch, queries_.kv_head, keys};
   }
 
   // Whether some logit in the tile of keys from `first` on may be hidden.
   DEVICE bool is_edge(int first) const {
-    return (kModified && scoring_.mask.data) ||
+    return scoring_.has_pairs<kVariant>() ||
            !seen_by_all_.covers({first, first + Tiles::kStep});
   }
 
   // Turns products into logits, and makes `next_operand` safe to be weighted by them.
-  template <class Logits, class TileType, class OnDerivative>
+  template <class TileType, class OnDerivative>
   DEVICE void score(Logits& logits, int first, TileType& next_operand,
                     OnDerivative on_derivative) const {
-    const auto coordinates = [&](int r, int c) -> Coordinates {
+    ::score<kVariant, kQueryRows>(
+        logits, scoring_, coordinates(first), is_edge(first), on_derivative,
+        [&] { shared_.gaps.clear_unseen(logits, next_operand); });
+  }
+
+  DEVICE KeptWeights<kVariant, kQueryRows, Logits> kept(int first) const {
+    return {scoring_.dropout, coordinates(first)};
+  }
+
+ private:
+  DEVICE auto coordinates(int first) const {
+    return [this, first](int r, int c) -> Coordinates {
       const int lane_first = first + Logits::column(0);
       const int row = Logits::row(r), offset = Logits::column_offset(c);
       // Shifting the range once for each row leaves a constant to compare with.
@@ -85,11 +101,8 @@ class RangedKeys {
       return {queries_.batch, queries_.head(row), queries_.token(row),
               lane_first + offset, offsets.has(offset)};
     };
-    ::score<kModified>(logits, scoring_, coordinates, is_edge(first), on_derivative,
-                       [&] { shared_.gaps.clear_unseen(logits, next_operand); });
   }
 
- private:
   const Scoring& scoring_;
   const QueryRows& queries_;
   Shared& shared_;

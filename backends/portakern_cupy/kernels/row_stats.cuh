@@ -10,6 +10,17 @@ struct alignas(16) RowStats {
   Span keys;
 };
 
+// A weight is exp(logit - lse) times its query's factor, which is one unless the dq
+// kernel has refined that lse; see refinement.cuh.
+struct Refinement {
+  Tensor factors;
+  Tensor flags;  // an int for each batch row: whether it has any other factor
+
+  DEVICE int& flag(int batch) const {
+    return *reinterpret_cast<int*>(flags.row(batch, 0, 0));
+  }
+};
+
 // Starts an asynchronous copy. An absent query gets zeros, and so sees no key.
 template <int kRows, class S, class RowAt>
 DEVICE void fetch_row_stats(RowStats<S>* row_stats, const Tensor& source,

@@ -1,25 +1,22 @@
 // From q . k to logits. A hidden key's logit is minus infinity, whatever the key holds.
 #pragma once
 
-#include "fragment.cuh"
-#include "key_range.cuh"
+#include "addends.cuh"
+#include "dropout.cuh"
 
 struct Scoring {
   Tensor mask;
   KeyRange keys;
   double scale, softcap;  // no cap is zero
-};
+  Tensor bias;
+  Alibi alibi;
+  Dropout dropout;
 
-template <class S>
-DEVICE bool is_hidden(S logit) {
-  return logit == -infinity<S>();
-}
-
-// Which logit an element of a fragment is, as indices into the call's own arrays. A row
-// of a fragment has one batch and head.
-struct Coordinates {
-  int batch, head, query, key;
-  bool in_range;  // The key is in the query's range, and neither is padding.
+  // Whether an array may hide any key from any query.
+  template <Variant kVariant>
+  DEVICE bool has_pairs() const {
+    return (kVariant != kPlain && mask.data) || (kVariant == kTraining && bias.data);
+  }
 };
 
 template <class Logits, class OnDerivative>
@@ -39,72 +36,46 @@ DEVICE void scale_and_cap(Logits& logits, const Scoring& scoring,
   });
 }
 
-template <class T>
-constexpr double kLowest = kSame<T, float16>    ? -65504.0
-                           : kSame<T, bfloat16> ? -3.3895313892515355e38
-                           : kSame<T, float32>  ? -3.4028234663852886e38
-                                                : -1.7976931348623157e308;
-
-// Reads the mask only where the logit is not hidden yet. Hiding whatever is out of
-// range first therefore keeps the reads inside the mask.
-template <class Logits, class CoordinatesAt>
-DEVICE void apply_mask(Logits& logits, const Tensor& mask, CoordinatesAt coordinates) {
-  using S = typename Logits::Element;
-  // Distances from a row's first element are constants, which saves multiplications.
-  const auto entry_at = [&](int r, int c) {
-    const Coordinates first = coordinates(r, 0), at = coordinates(r, c);
-    const char* base =
-        mask.row(first.batch, first.head, first.query) + first.key * mask.dim_stride;
-    return base + (at.query - first.query) * mask.seq_stride +
-           (at.key - first.key) * mask.dim_stride;
-  };
-  if (mask.dtype == kBool) {
-    logits.for_each([&](int r, int c, S& x) {
-      const char* entry = entry_at(r, c);
-      const bool attends = !is_hidden(x) && load<unsigned char>(entry);
-      x = attends ? x : -infinity<S>();
-    });
-    return;
-  }
-  with_float_type(mask.dtype, [&](auto stored) {
-    using T = decltype(stored);
-    logits.for_each([&](int r, int c, S& x) {
-      const char* entry = entry_at(r, c);
-      const Acc<T> bias = is_hidden(x) ? -infinity<Acc<T>>() : Acc<T>(load<T>(entry));
-      x = bias <= Acc<T>(kLowest<T>) ? -infinity<S>() : x + S(bias);
-    });
-  });
-}
-
 // Turns a tile of q . k into logits. Every attention kernel scores through this.
 //
 // coordinates(r, c) says which logit logits.at[r][c] is. `edge` may be false only if
-// all are in range and there is no mask. on_derivative(r, c, derivative) is given the
-// softcap's derivative, if there is a cap. on_gaps() runs last, if the tile needs a
-// GapFilter; testing that again in the caller makes the largest tiles spill.
+// all are in range and there is no mask or bias. on_derivative(r, c, derivative) is
+// given the softcap's derivative, if there is a cap. on_gaps() runs once keys are
+// hidden, if the tile needs a GapFilter; testing that again in the caller makes the
+// largest tiles spill.
 //
-// kModified is for calls with a mask, a cap, or a scale that is not plainly positive.
-// Other calls save a multiplication: their exp applies the scale, see pending_scale.
-template <bool kModified, class Logits, class CoordinatesAt, class OnDerivative,
-          class OnGaps>
+// kPlain saves a multiplication: its exp applies the scale, see pending_scale.
+template <Variant kVariant, Orientation kRows, class Logits, class CoordinatesAt,
+          class OnDerivative, class OnGaps>
 DEVICE void score(Logits& logits, const Scoring& scoring, CoordinatesAt coordinates,
                   bool edge, OnDerivative on_derivative, OnGaps on_gaps) {
   using S = typename Logits::Element;
-  if constexpr (kModified) scale_and_cap(logits, scoring, on_derivative);
-  if (!edge) return;
-  logits.for_each([&](int r, int c, S& x) {
-    if (!coordinates(r, c).in_range) x = -infinity<S>();
-  });
-  const bool masked = kModified && scoring.mask.data;
-  if (masked) apply_mask(logits, scoring.mask, coordinates);
-  // Then a key hidden from all of a block's queries can lie between visible ones.
-  if (masked || scoring.keys.has_arrays()) on_gaps();
+  if constexpr (kVariant != kPlain) scale_and_cap(logits, scoring, on_derivative);
+  if (edge) {
+    logits.for_each([&](int r, int c, S& x) {
+      if (!coordinates(r, c).in_range) x = -infinity<S>();
+    });
+    if constexpr (kVariant != kPlain) {
+      // One copy of the code for each dtype serves both arrays.
+#pragma unroll 1
+      for (int i = 0; i < (kVariant == kTraining ? 2 : 1); ++i) {
+        const Tensor& pairs = i == 0 ? scoring.mask : scoring.bias;
+        if (pairs.data) add_pairs(logits, pairs, i == 0, coordinates);
+      }
+    }
+    // Then a key hidden from all of a block's queries can lie between visible ones.
+    if (scoring.has_pairs<kVariant>() || scoring.keys.has_arrays()) on_gaps();
+  }
+  if constexpr (kVariant == kTraining) {
+    if (scoring.alibi.slopes.data)
+      subtract_distances<kRows>(logits, scoring.alibi, scoring.keys, coordinates);
+  }
 }
 
 // The factor that the results of `score` still need.
-template <bool kModified, class S>
+template <Variant kVariant, class S>
 DEVICE S pending_scale(const Scoring& scoring) {
-  return kModified ? S(1) : S(scoring.scale);
+  return kVariant == kPlain ? S(scoring.scale) : S(1);
 }
 
 // A weight of zero does not stop a NaN. So rows of a streamed tile whose column of

@@ -3,14 +3,21 @@
 
 #include "fragment.cuh"
 
+// A row's softmax over some of the keys. Unlike their lse, it keeps the sum however
+// large the logits are.
+template <class S>
+struct alignas(2 * sizeof(S)) PartialSoftmax {
+  S row_max, row_sum;  // the sum of exp(logit - row_max)
+};
+
 // Divides a row of the result by its softmax's denominator, and finds its lse.
-// `row_sum` is the sum of exp(logit - row_max).
 template <class S>
 struct Normaliser {
   S factor, lse;
   bool empty;
 
-  DEVICE Normaliser(S row_max, S row_sum, S sink) : empty(row_sum == 0) {
+  DEVICE Normaliser(PartialSoftmax<S> keys, S sink) : empty(keys.row_sum == 0) {
+    const auto [row_max, row_sum] = keys;
     S new_max = max(row_max, sink);
     if (new_max == -infinity<S>()) new_max = 0;
     const S correction = natural_exp(row_max - new_max);
@@ -90,8 +97,8 @@ class OnlineSoftmax {
     for (int r = 0; r < kLaneRows; ++r) row_sum_[r] += saved_sum_[r] * rescale_[r];
   }
 
-  DEVICE Normaliser<S> finish(int r, S sink) const {
-    return {rounded_product(row_max_[r], scale_), sum_lanes(row_sum_[r], kQuad), sink};
+  DEVICE PartialSoftmax<S> finish(int r) const {
+    return {rounded_product(row_max_[r], scale_), sum_lanes(row_sum_[r], kQuad)};
   }
 
  private:

@@ -10,10 +10,11 @@ struct SparseJob {
 };
 
 // To the forward pass, slot i of the list is key i.
-template <class Tiles, bool kModified>
+template <class Tiles, Variant kVariant>
 class ListedKeys {
  public:
   using S = Acc<typename Tiles::Element>;
+  static constexpr bool kMayDrop = false;
   struct Shared {};
 
   DEVICE ListedKeys(const SparseJob& job, const QueryRows& queries)
@@ -22,7 +23,7 @@ class ListedKeys {
         list_(job.indices.row(queries.batch, queries.kv_head, queries.token(0))) {}
 
   DEVICE Span span() const { return {0, job_.slots}; }
-  DEVICE S pending_scale() const { return ::pending_scale<kModified, S>(job_.scoring); }
+  DEVICE S pending_scale() const { return ::pending_scale<kVariant, S>(job_.scoring); }
 
   // Slots that name no key are not read, so they need no gap filter.
   DEVICE auto rows(Span slots) const {
@@ -50,7 +51,8 @@ class ListedKeys {
       return {queries_.batch, queries_.head(row), queries_.token(row), int(keys[c]),
               keys[c] >= 0};
     };
-    ::score<kModified>(logits, job_.scoring, coordinates, true, on_derivative, [] {});
+    ::score<kVariant, kQueryRows>(logits, job_.scoring, coordinates, true,
+                                  on_derivative, [] {});
   }
 
  private:
@@ -65,10 +67,10 @@ class ListedKeys {
   const char* list_;
 };
 
-template <class Tiles, bool kModified>
+template <class Tiles, Variant kVariant>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     sparse_attention(const __grid_constant__ SparseJob job) {
-  using Keys = ListedKeys<Tiles, kModified>;
+  using Keys = ListedKeys<Tiles, kVariant>;
   auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys>>();
   const ForwardJob& forward = job.forward;
   const ForwardBlock block(forward);

@@ -8,28 +8,29 @@ from portakern_cupy.jobs import AttentionJob
 from portakern_cupy.launch.forward import ForwardPass
 from portakern_cupy.launch.operands import prepare_scoring, sizes_of
 from portakern_cupy.launch.tiling import (
+    Variant,
     choose_kernel,
-    is_modified,
     row_limit,
     tile_element,
+    variant_of,
 )
 from portakern_cupy.runtime.gpu import Hardware
 from portakern_cupy.runtime.queue import Enqueue, LaunchQueue, ceil_div
 
 
 def prepare_attention(hardware: Hardware, form: AttentionCall) -> Enqueue:
-    sizes, scoring = sizes_of(form), prepare_scoring(form.scoring)
+    sizes, scoring = sizes_of(form), prepare_scoring(form)
     rows = sizes.q_len * sizes.group
 
     @cache
-    def forward_pass(modified: bool) -> ForwardPass:  # A form lacks the scale's value.
+    def forward_pass(variant: Variant) -> ForwardPass:  # A form lacks the scale.
         chosen = choose_kernel(
             hardware,
             "attention",
             tile_element(hardware, form.q, form.kv.k),
             (sizes.head_dim, sizes.value_dim),
             row_limit(hardware, sizes.batch * sizes.kv_heads, rows),
-            modified,
+            variant,
         )
         row_tiles = ceil_div(rows, chosen.tiling.rows)
         return ForwardPass(form, chosen, row_tiles, AttentionJob)
@@ -37,7 +38,7 @@ def prepare_attention(hardware: Hardware, form: AttentionCall) -> Enqueue:
     def enqueue(queue: LaunchQueue, call: AttentionCall) -> Results:
         band = band_of(call)
         start, stop = band.span(0, sizes.q_len)
-        return forward_pass(is_modified(call.scoring)).enqueue(
+        return forward_pass(variant_of(call.scoring)).enqueue(
             queue, call, min(stop - start, band.width), scoring(call.scoring, band)
         )
 

@@ -7,7 +7,15 @@ from portakern._contract.calls import BackwardCall, Results
 from portakern._contract.dtypes import acc_dtype
 from portakern._contract.fields import destinations
 from portakern._contract.key_range import band_of
-from portakern_cupy.jobs import BackwardJob, DeltaJob, SpanJob, SumJob, Tensor
+from portakern_cupy.jobs import (
+    BackwardInputs,
+    BackwardJob,
+    DeltaJob,
+    Refinement,
+    SpanJob,
+    Tensor,
+)
+from portakern_cupy.launch.bias_gradient import prepare_bias_gradient
 from portakern_cupy.launch.operands import (
     Sizes,
     has_range_arrays,
@@ -15,53 +23,59 @@ from portakern_cupy.launch.operands import (
     prepare_tensor,
     sizes_of,
 )
+from portakern_cupy.launch.sums import add_splits
 from portakern_cupy.launch.tiling import (
     TiledKernel,
+    Variant,
     choose_kernel,
     count_splits,
-    is_modified,
     row_limit,
     tile_element,
+    variant_of,
 )
 from portakern_cupy.runtime.gpu import Hardware, Kernel
 from portakern_cupy.runtime.queue import WARP, Enqueue, LaunchQueue, ceil_div
 
 _DELTA_LANES = 8  # for each query
-_SUM_COLUMNS = 4  # for each thread
 _MOST_SPLITS = 64
 _FIND_SPANS = Kernel("backward_helpers.cu", "find_query_spans")
 
 
 def prepare_backward(hardware: Hardware, form: BackwardCall) -> Enqueue:
-    sizes, scoring = sizes_of(form), prepare_scoring(form.scoring)
+    sizes, scoring = sizes_of(form), prepare_scoring(form)
     q, k, v, dout = map(prepare_tensor, (form.q, form.kv.k, form.kv.v, form.dout))
-    dq, dk, dv = map(prepare_tensor, form.results)
+    dq, dk, dv = map(prepare_tensor, form.results[:3])
+    lse = prepare_tensor(form.lse, "bhs")
     element = tile_element(hardware, form.q, form.kv.k, form.dout)
     dims = sizes.head_dim, sizes.value_dim
 
     @cache
-    def choose(function: str, most_rows: int, modified: bool) -> TiledKernel:
-        return choose_kernel(hardware, function, element, dims, most_rows, modified)
+    def choose(function: str, most_rows: int, variant: Variant) -> TiledKernel:
+        return choose_kernel(hardware, function, element, dims, most_rows, variant)
 
     problems = sizes.batch * sizes.kv_heads
     query_rows = row_limit(hardware, problems, sizes.q_len * sizes.group)
     find_row_stats = _prepare_row_stats(form)
     find_dk_and_dv = _prepare_dk_and_dv(form, sizes)
+    find_dbias = prepare_bias_gradient(hardware, form, element) if form.addend else None
 
     def enqueue(queue: LaunchQueue, call: BackwardCall) -> Results:
-        kv_len, modified = call.kv.kv_len, is_modified(call.scoring)
-        job = BackwardJob(
+        kv_len, variant = call.kv.kv_len, variant_of(call.scoring)
+        inputs = BackwardInputs(
             *(q(call.q), k(call.kv.k), v(call.kv.v), dout(call.dout)),
             scoring=scoring(call.scoring, band_of(call)),
             shape=sizes.shape(kv_len),
         )
         results = tuple(map(queue.allocate, call.results, destinations(call)))
-        job.dq, job.row_stats = dq(results[0]), find_row_stats(queue, call, job)
-        chosen = choose("attention_dq", query_rows, modified)
+        job = BackwardJob(inputs, lse(call.lse), dq=dq(results[0]))
+        find_row_stats(queue, call, job)
+        chosen = choose("attention_dq", query_rows, variant)
         _find_dq(queue, chosen, sizes, BackwardJob.from_buffer_copy(job))
         key_rows = row_limit(hardware, problems, kv_len)
-        chosen = choose("attention_dkdv", key_rows, modified)
+        chosen = choose("attention_dkdv", key_rows, variant)
         find_dk_and_dv(queue, chosen, job, dk(results[1]), dv(results[2]))
+        if find_dbias is not None:
+            find_dbias(queue, job.inputs, results[3])
         return results
 
     return enqueue
@@ -69,22 +83,27 @@ def prepare_backward(hardware: Hardware, form: BackwardCall) -> Enqueue:
 
 def _prepare_row_stats(
     form: BackwardCall,
-) -> Callable[[LaunchQueue, BackwardCall, BackwardJob], Tensor]:
-    """Prepare to gather each query's lse, delta and key range."""
+) -> Callable[[LaunchQueue, BackwardCall, BackwardJob], None]:
+    """Prepare to gather each query's lse, delta and key range into a job's inputs."""
     batch, heads, q_len, value_dim = form.dout.shape
     dtype, rows = acc_dtype(form.q), batch * heads * q_len
     result = prepare_tensor(form.result)
-    lse, dlse = prepare_tensor(form.lse, "bhs"), prepare_tensor(form.dlse, "bhs")
+    dlse = prepare_tensor(form.dlse, "bhs")
     kernel = Kernel("backward_helpers.cu", f"attention_delta<{dtype}>")
 
-    def find(queue: LaunchQueue, call: BackwardCall, main: BackwardJob) -> Tensor:
-        row_stats = queue.workspace((batch, heads, q_len), 4, dtype)
+    def find(queue: LaunchQueue, call: BackwardCall, main: BackwardJob) -> None:
+        inputs = main.inputs
+        inputs.row_stats = queue.workspace((batch, heads, q_len), 4, dtype)
+        # One array holds both: each head has a spare element, after its queries.
+        factors = queue.workspace((batch, heads, q_len + 1), 1, dtype)
+        flags = Tensor(factors.data + q_len * factors.seq_stride, factors.batch_stride)
+        inputs.refinement = Refinement(factors, flags)
         job = DeltaJob(
-            *(result(call.result), main.dout, lse(call.lse), dlse(call.dlse)),
-            *(row_stats, main.scoring.keys, rows, heads, q_len, value_dim),
+            *(result(call.result), inputs.dout, main.lse, dlse(call.dlse)),
+            *(inputs.row_stats, inputs.refinement, inputs.scoring.keys),
+            *(rows, heads, q_len, value_dim),
         )
         queue.launch_threads(kernel, rows * _DELTA_LANES, job)
-        return row_stats
 
     return find
 
@@ -105,7 +124,6 @@ def _prepare_dk_and_dv(
     batch, kv_heads, group, q_len, head_dim, value_dim = sizes
     dtype, needs_spans = acc_dtype(form.q), has_range_arrays(form.scoring.keys)
     divisors = [n for n in range(2, _MOST_SPLITS + 1) if group % n == 0]
-    sum_splits = Kernel("backward_helpers.cu", f"sum_splits<{dtype}>")
 
     def find(
         queue: LaunchQueue,
@@ -114,7 +132,7 @@ def _prepare_dk_and_dv(
         dk: Tensor,
         dv: Tensor,
     ) -> None:
-        (tiling, kernel, wave_blocks), kv_len = chosen, job.shape.kv_len
+        (tiling, kernel, wave_blocks), kv_len = chosen, job.inputs.shape.kv_len
         job.row_tiles = tiles = ceil_div(kv_len, tiling.rows)
         job.slices = max(
             ceil_div(head_dim, tiling.width // tiling.cuts),
@@ -122,7 +140,8 @@ def _prepare_dk_and_dv(
         )
         if needs_spans:
             job.spans = queue.workspace((batch, 1, tiles), 1, "int64")
-            search = SpanJob(job.spans, job.scoring.keys, q_len, tiles, tiling.rows)
+            keys = job.inputs.scoring.keys
+            search = SpanJob(job.spans, keys, q_len, tiles, tiling.rows)
             queue.launch(_FIND_SPANS, batch * tiles, WARP, search)
 
         blocks = batch * kv_heads * tiles * job.slices
@@ -137,8 +156,6 @@ def _prepare_dk_and_dv(
         )
         queue.launch(kernel, blocks * splits, tiling.threads, job)
         for parts, out, dim in (job.dk, dk, head_dim), (job.dv, dv, value_dim):
-            threads = batch * kv_heads * kv_len * ceil_div(dim, _SUM_COLUMNS)
-            addition = SumJob(parts, out, threads, kv_heads, kv_len, dim, splits)
-            queue.launch_threads(sum_splits, threads, addition)
+            add_splits(queue, parts, splits, out, (batch, kv_heads, kv_len, dim), dtype)
 
     return find

@@ -60,7 +60,7 @@ class ForwardPass:
         if splits > 1:
             rows, acc_dtype = (batch * splits, heads, q_len), self._lse_result.dtype
             parts = queue.workspace(rows, value_dim, acc_dtype)
-            written = parts, queue.workspace(rows, 1, acc_dtype), ABSENT
+            written = parts, queue.workspace(rows, 2, acc_dtype), ABSENT
 
         forward = ForwardJob(*inputs, *written, shape, *self._grid, splits)
         job = self._job_type(forward, *rest)

@@ -9,10 +9,20 @@ import numpy as np
 from portakern._contract import calls
 from portakern._contract.backend import DeclinedError
 from portakern._contract.calls import KeyedCall, Result
+from portakern._contract.dropout import threshold
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import Spec
 from portakern._contract.key_range import Band
-from portakern_cupy.jobs import ABSENT, DTYPE_CODES, KeyRange, Scoring, Shape, Tensor
+from portakern_cupy.jobs import (
+    ABSENT,
+    DTYPE_CODES,
+    Alibi,
+    Dropout,
+    KeyRange,
+    Scoring,
+    Shape,
+    Tensor,
+)
 
 Describe: TypeAlias = Callable[[Array], Tensor]
 
@@ -103,11 +113,28 @@ def prepare_key_range(
     )
 
 
-def prepare_scoring(form: calls.Scoring) -> Callable[[calls.Scoring, Band], Scoring]:
-    mask, keys = prepare_tensor(form.mask), prepare_key_range(form.keys)
-    return lambda scoring, band: Scoring(
-        mask(scoring.mask),
-        keys(scoring.keys, band),
-        scoring.scale,
-        scoring.softcap or 0.0,
+def prepare_scoring(form: KeyedCall) -> Callable[[calls.Scoring, Band], Scoring]:
+    options, last_query = form.scoring, form.q.shape[2] - 1
+    mask, keys = prepare_tensor(options.mask), prepare_key_range(options.keys)
+    bias, slopes = (
+        prepare_tensor(options.bias),
+        prepare_tensor(options.alibi_slopes, "h"),
     )
+    rows, seeds = (prepare_tensor(x, "b") for x in (options.batch_rows, options.seeds))
+
+    def describe(given: calls.Scoring, band: Band) -> Scoring:
+        scoring = Scoring(
+            mask(given.mask), keys(given.keys, band), given.scale, given.softcap or 0.0
+        )
+        if given.bias is not None:
+            scoring.bias = bias(given.bias)
+        if given.alibi_slopes is not None:
+            scoring.alibi = Alibi(slopes(given.alibi_slopes), last_query)
+        if given.dropout is not None:
+            scoring.dropout = Dropout(
+                *(rows(given.batch_rows), seeds(given.seeds), given.seed or 0),
+                *(*given.origin, 1 / (1 - given.dropout), threshold(given.dropout)),
+            )
+        return scoring
+
+    return describe

@@ -7,10 +7,11 @@ from portakern_cupy.jobs import Scoring, SparseJob
 from portakern_cupy.launch.forward import ForwardPass
 from portakern_cupy.launch.operands import check_length, prepare_tensor, sizes_of
 from portakern_cupy.launch.tiling import (
+    Variant,
     choose_kernel,
-    is_modified,
     row_limit,
     tile_element,
+    variant_of,
 )
 from portakern_cupy.runtime.gpu import Hardware
 from portakern_cupy.runtime.queue import Enqueue, LaunchQueue, ceil_div
@@ -23,22 +24,20 @@ def prepare_sparse(hardware: Hardware, form: AttentionCall) -> Enqueue:
     lists = sizes.batch * sizes.kv_heads * sizes.q_len
 
     @cache
-    def forward_pass(modified: bool) -> ForwardPass:  # A form lacks the scale's value.
+    def forward_pass(variant: Variant) -> ForwardPass:  # A form lacks the scale.
         chosen = choose_kernel(
             hardware,
             "sparse_attention",
             tile_element(hardware, form.q, form.kv.k),
             (sizes.head_dim, sizes.value_dim),
             row_limit(hardware, lists, sizes.group),
-            modified,
+            variant,
         )
         row_tiles = sizes.q_len * ceil_div(sizes.group, chosen.tiling.rows)
         return ForwardPass(form, chosen, row_tiles, SparseJob)
 
     def enqueue(queue: LaunchQueue, call: AttentionCall) -> Results:
         rest = Scoring(scale=call.scoring.scale), indices(call.indices), slots
-        return forward_pass(is_modified(call.scoring)).enqueue(
-            queue, call, slots, *rest
-        )
+        return forward_pass(variant_of(call.scoring)).enqueue(queue, call, slots, *rest)
 
     return enqueue

@@ -6,6 +6,7 @@ choice is the largest tiling that allows two blocks, and failing that, one.
 """
 
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -16,17 +17,19 @@ from portakern._contract.fields import Spec
 from portakern_cupy.runtime.gpu import Hardware, Kernel
 from portakern_cupy.runtime.queue import WARP, ceil_div
 
-Pass: TypeAlias = Literal["forward", "dq", "dkdv", "indexer"]
+Pass: TypeAlias = Literal["forward", "dq", "dkdv", "dbias", "indexer"]
 
 _KERNELS: dict[str, tuple[str, Pass]] = {
     "attention": ("attention.cu", "forward"),
     "sparse_attention": ("sparse.cu", "forward"),
     "attention_dq": ("backward.cu", "dq"),
     "attention_dkdv": ("backward.cu", "dkdv"),
+    "attention_dbias": ("bias_gradient.cu", "dbias"),
     "indexer_scores": ("indexer.cu", "indexer"),
 }
 
 INDEXER_RUN_COLUMNS = 2048  # kRunColumns in indexer.cu
+BIAS_GRADIENT_WIDTH = 32  # Heads of any size pass through such tiles in pieces.
 
 _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 _WIDTHS = (32, 64, 96, 128, 192, 256)
@@ -38,6 +41,7 @@ _RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 # the bytes in an element. These are the most at which ptxas does not spill.
 _ACCUMULATOR_REGISTERS = {2: 200, 4: 176, 8: 176}
 _GATHER_REGISTERS = 16  # for the addresses of listed keys
+_TRAINING_REGISTERS = 16  # for dropout's key and bits, and a second array's strides
 
 # (warps, rows for each warp, streamed rows), best first.
 _TILES = (
@@ -50,6 +54,14 @@ _DECODE_TILES = ((1, 16, 64), (1, 16, 32), (1, 16, 16))
 _DECODE_BLOCKS = 4
 
 _GOOD_ENOUGH = 1.25  # Waves are four fifths full.
+
+
+class Variant(Enum):
+    """The options that a kernel is compiled for: ``Variant`` in logits.cuh."""
+
+    PLAIN = "kPlain"
+    MODIFIED = "kModified"
+    TRAINING = "kTraining"
 
 
 class Tiling(NamedTuple):
@@ -89,10 +101,14 @@ def tile_element(hardware: Hardware, lead: Spec, *others: Spec) -> str:
     return acc_dtype(lead)
 
 
-def is_modified(scoring: Scoring) -> bool:
-    """Say whether logits are more than products times an ordinary positive scale."""
+def variant_of(scoring: Scoring) -> Variant:
+    """Choose the cheapest variant that knows all of a call's options."""
+    if not (scoring.bias is scoring.alibi_slopes is scoring.dropout is None):
+        return Variant.TRAINING
     plain_scale = 1e-20 < scoring.scale < 1e20
-    return scoring.mask is not None or scoring.softcap is not None or not plain_scale
+    if scoring.mask is None and scoring.softcap is None and plain_scale:
+        return Variant.PLAIN
+    return Variant.MODIFIED
 
 
 def row_limit(hardware: Hardware, problems: int, rows: int) -> int:
@@ -110,21 +126,23 @@ def choose_kernel(
     element: str,
     dims: tuple[int, int],
     most_rows: int,
-    modified: bool | None = None,
+    variant: Variant | None = None,
 ) -> TiledKernel:
     """Instantiate a tiled kernel for heads of ``(head_dim, value_dim)``."""
     file, kind = _KERNELS[function]
+    if variant is Variant.TRAINING:  # Dropout deals its bits to 16 rows of a warp.
+        most_rows = min(most_rows, 64)
     for tiling, blocks in _candidates(kind, element, dims, most_rows):
         size = _shared_bytes(kind, tiling)
         resident = hardware.processor_shared_bytes // (size + _RESERVED_BYTES)
-        spare = _spare_registers(kind, tiling, bool(modified))
+        spare = _spare_registers(kind, tiling, variant)
         if function == "sparse_attention":
             spare -= _GATHER_REGISTERS
         if spare < 0 or resident < blocks or size > hardware.block_shared_bytes:
             continue
         tiling = tiling._replace(hold=_can_hold(kind, tiling, spare))
         arguments = ", ".join(str(x).lower() for x in (*tiling, size))
-        flag = "" if modified is None else f", {str(modified).lower()}"
+        flag = "" if variant is None else f", {variant.value}"
         kernel = Kernel(file, f"{function}<Tiling<{arguments}>{flag}>", size)
         # Even at 255 registers a thread, a multiprocessor holds eight warps.
         wave_blocks = hardware.processors * min(resident, 8 // tiling.warps)
@@ -208,6 +226,7 @@ def _shared_bytes(kind: Pass, tiling: Tiling) -> int:
         "forward": rows * (q_row + 8) + 2 * step * (q_row + v_row),
         "dq": (rows + 2 * step) * (q_row + v_row) + rows * (8 + row_stats),
         "dkdv": (rows + 2 * step) * (q_row + v_row) + 2 * step * row_stats,
+        "dbias": 2 * ((rows + step) * (q_row + v_row) + rows * row_stats),
         "indexer": (rows + 2 * step) * q_row + INDEXER_RUN_COLUMNS * acc_item,
     }[kind]
     if tiling.wide:
@@ -216,15 +235,16 @@ def _shared_bytes(kind: Pass, tiling: Tiling) -> int:
     return max(size + 64, staging)
 
 
-def _spare_registers(kind: Pass, tiling: Tiling, modified: bool) -> int:
+def _spare_registers(kind: Pass, tiling: Tiling, variant: Variant | None) -> int:
     columns = {
         "forward": tiling.value_width + tiling.step,
         "dq": tiling.width // tiling.cuts + 2 * tiling.step,
         "dkdv": (tiling.width + tiling.value_width) // tiling.cuts + 2 * tiling.step,
+        "dbias": 3 * tiling.step,
         "indexer": tiling.step,
     }[kind]
-    if modified:  # A tile of the mask is in flight, with its addresses.
-        columns += 2 * tiling.step
+    if variant in (Variant.MODIFIED, Variant.TRAINING):
+        columns += 2 * tiling.step  # A tile of the mask is in flight, with addresses.
     item = _ITEM_BYTES[tiling.element]
     numbers = tiling.warp_rows * columns // WARP
     if kind == "dkdv":  # Each of a lane's columns has its own lse.
@@ -233,11 +253,13 @@ def _spare_registers(kind: Pass, tiling: Tiling, modified: bool) -> int:
         numbers += tiling.warp_rows // 4
     if kind == "forward" and item == 8:  # exp2 is a long polynomial.
         numbers += 16
-    return _ACCUMULATOR_REGISTERS[item] - numbers * (2 if item == 8 else 1)
+    spare = _ACCUMULATOR_REGISTERS[item] - numbers * (2 if item == 8 else 1)
+    return spare - (_TRAINING_REGISTERS if variant is Variant.TRAINING else 0)
 
 
 def _can_hold(kind: Pass, tiling: Tiling, spare_registers: int) -> bool:
     """Say whether the resident rows fit in registers as well."""
     columns = tiling.width + (tiling.value_width if kind in ("dq", "dkdv") else 0)
     needed = tiling.warp_rows * columns // (2 * WARP)
-    return _ITEM_BYTES[tiling.element] == 2 and needed <= spare_registers
+    halves = _ITEM_BYTES[tiling.element] == 2
+    return halves and kind != "dbias" and needed <= spare_registers

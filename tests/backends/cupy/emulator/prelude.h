@@ -23,7 +23,7 @@
 #define blockIdx simt::block_index
 #define blockDim simt::block_size
 
-using std::exp2, std::log, std::tanh;
+using std::exp2, std::fabs, std::log, std::tanh;
 
 // CUDA's overloads ignore NaN. Mixed types are left undefined, to fail here.
 inline int max(int a, int b) { return a > b ? a : b; }

@@ -1,0 +1,41 @@
+// What the kernels that find the gradient of the logits share.
+#pragma once
+
+#include "row_stats.cuh"
+#include "scoring.cuh"
+
+struct BackwardInputs {
+  Tensor q, k, v, dout, row_stats;
+  Refinement refinement;
+  Scoring scoring;
+  Shape shape;
+};
+
+// Turns logits into weights, and dout . v - delta into the gradient of the logits.
+// Returns a bit for each of the lane's rows that has a visible logit.
+template <class Logits, class S, class LseAt>
+DEVICE unsigned differentiate(Logits& logits, Logits& dlogits, S pending_scale,
+                              bool edge, LseAt lse_at) {
+  const auto weight = [&](int r, int c, S x) {
+    return natural_exp(rounded_product(x, pending_scale) - lse_at(r, c));
+  };
+  if (!edge) {
+    logits.for_each([&](int r, int c, S& x) {
+      x = weight(r, c, x);
+      dlogits.at[r][c] *= x;
+    });
+    return ~0u;
+  }
+  bool live[Logits::kLaneRows] = {};
+  logits.for_each([&](int r, int c, S& x) {
+    const bool hidden = is_hidden(x);
+    const S if_visible = weight(r, c, x);
+    x = hidden ? 0 : if_visible;
+    dlogits.at[r][c] = hidden ? 0 : dlogits.at[r][c] * x;
+    live[r] |= !hidden;
+  });
+  unsigned live_rows = 0;
+#pragma unroll
+  for (int r = 0; r < Logits::kLaneRows; ++r) live_rows |= unsigned(live[r]) << r;
+  return live_rows;
+}
