@@ -94,7 +94,7 @@ class MergeJob(Structure):
 
 
 class Refinement(Structure):
-    _fields_ = _fields((Tensor, "factors flags"))
+    _fields_ = _fields((Tensor, "shifts flags"))
 
 
 class DeltaJob(Structure):

@@ -28,10 +28,10 @@ struct Slice {
 };
 
 // A row with no visible logit gets zeros, even if 0 * NaN has reached its sums.
-template <class Sums, class FactorOfRow>
-DEVICE void finish_gradient(Sums& sums, unsigned live_rows, FactorOfRow factor) {
+template <class Sums, class S>
+DEVICE void finish_gradient(Sums& sums, S scale, unsigned live_rows) {
   live_rows = or_lanes(live_rows, kQuad);
-  sums.for_each([&](int r, int, auto& x) { x = live_rows >> r & 1 ? x * factor(r) : 0; });
+  sums.for_each([&](int r, int, S& x) { x = live_rows >> r & 1 ? x * scale : 0; });
 }
 
 // Queries are resident and keys stream past, as in the forward pass. If a query has a
@@ -87,7 +87,8 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   const Destination<QueryRows> to = {job.dq, slice.first(), shape.head_dim, queries};
   LongSum<Tiles> long_sum;
   unsigned live_rows = 0;
-  bool refining = shared.stats.any_coarse();
+  const bool coarse = shared.stats.any_coarse();
+  bool refining = coarse;
   for (int first = span.start, stage = 0; first < span.stop; stage ^= 1) {
     const bool turning = refining && first + kStep >= span.stop;
     const int next = turning ? span.start : first + kStep;
@@ -107,9 +108,11 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
       if (turning) shared.stats.refine(job.lse, in, queries, slice.index == 0);
       refining = !turning;
     } else {
-      live_rows |=
-          differentiate(logits, dlogits, keys.pending_scale(), keys.is_edge(first),
-                        [&](int r, int) { return shared.stats.of(r).lse; });
+      const S scale =
+          subtract_shifts(logits, keys.pending_scale(), coarse,
+                          [&](int r, int) { return shared.stats.of(r).shift; });
+      live_rows |= differentiate(logits, dlogits, scale, keys.is_edge(first),
+                                 [&](int r, int) { return shared.stats.of(r).lse; });
       add_weighted_rows(dq, dlogits, shared.k[stage], slice.first_in_tile());
       if (long_sum.step()) long_sum.save(dq, to);
     }
@@ -117,9 +120,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     await_tiles();
   }
   if (long_sum.has_segments()) long_sum.restore(dq, to);
-  finish_gradient(dq, live_rows, [&](int r) {
-    return S(in.scoring.scale) * shared.stats.of(r).factor;
-  });
+  finish_gradient(dq, S(in.scoring.scale), live_rows);
   store_fragment<Tiles>(dq, to);
 }
 
@@ -134,6 +135,7 @@ struct KeyGradientShared {
   Overflow<Tiles> overflow;
   GapFilter<Tiles> gaps;
   RowStats<Acc<T>> row_stats[2][Tiles::kStep];
+  Acc<T> shifts[2][Tiles::kStep];
 };
 
 // Whether an array or a range may hide one of `keys` from one of a tile's queries.
@@ -175,17 +177,19 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   const int heads = shape.group / job.splits;
   TokenRows next = {batch, kv_head * shape.group + split * heads, span};
   const int head_stop = span.empty() ? next.head : next.head + heads;
+  const bool refined = __any_sync(kAllLanes, in.refinement.flag(batch));
 
   const auto fetch = [&](int stage) {
     if (next.head >= head_stop) return;
     load_tile<kThreads>(shared.q[stage], in.q, held, shape.head_dim, next);
     load_tile<kThreads>(shared.dout[stage], in.dout, held, shape.value_dim, next);
     fetch_row_stats<kStep>(shared.row_stats[stage], in.row_stats, next);
+    if (refined && threadIdx.x < kStep)
+      shared.shifts[stage][threadIdx.x] = in.refinement.shift<S>(next, threadIdx.x);
   };
   load_tile<kThreads>(shared.k, in.k, held, shape.head_dim, keys);
   load_tile<kThreads>(shared.v, in.v, held, shape.value_dim, keys);
   fetch(0);
-  const bool refined = __any_sync(kAllLanes, in.refinement.flag(batch));
   await_tiles();
 
   const LeftRows<decltype(shared.k), Tiles::kWarpRows, Tiles::kHold> k(shared.k);
@@ -222,21 +226,17 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     dlogits.for_each(
         [&](int, int c, S& x) { x -= row_stats[dlogits.column(c)].delta; });
     const bool edge = is_edge<kVariant, kStep>(in.scoring, row_stats,
-                                                {first_key, first_key + Tiles::kRows});
+                                               {first_key, first_key + Tiles::kRows});
     score<kVariant, kKeyRows>(
         logits, in.scoring, coordinates, edge,
         [&](int r, int c, S derivative) { dlogits.at[r][c] *= derivative; },
         [&] { shared.gaps.clear_unseen(logits, shared.q[stage], shared.dout[stage]); });
-    live_rows |=
-        differentiate(logits, dlogits, pending_scale<kVariant, S>(in.scoring), edge,
-                      [&](int, int c) { return row_stats[logits.column(c)].lse; });
-    if (refined) {
-      logits.for_each([&](int r, int c, S& x) {
-        const Row row = queries(in.refinement.factors, logits.column(c));
-        const S factor = row.present ? load<S>(row.address) : 1;
-        x *= factor, dlogits.at[r][c] *= factor;
-      });
-    }
+    const S scale = subtract_shifts(
+        logits, pending_scale<kVariant, S>(in.scoring), refined,
+        [&](int, int c) { return shared.shifts[stage][logits.column(c)]; });
+    live_rows |= differentiate(logits, dlogits, scale, edge, [&](int, int c) {
+      return row_stats[logits.column(c)].lse;
+    });
     kept.zero_dropped(logits);
     add_weighted_rows(dv, logits, shared.dout[stage], v_slice.first_in_tile());
     add_weighted_rows(dk, dlogits, shared.q[stage], k_slice.first_in_tile());
@@ -248,8 +248,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   if (long_sum.has_segments()) {
     for_dk_and_dv([&](auto& sums, auto to) { long_sum.restore(sums, to); });
   }
-  finish_gradient(dk, live_rows, [&](int) { return S(in.scoring.scale); });
-  finish_gradient(dv, live_rows,
-                  [&](int) { return dropout_factor<kVariant, S>(in.scoring.dropout); });
+  finish_gradient(dk, S(in.scoring.scale), live_rows);
+  finish_gradient(dv, dropout_factor<kVariant, S>(in.scoring.dropout), live_rows);
   for_dk_and_dv([](auto& sums, auto to) { store_fragment<Tiles>(sums, to); });
 }

@@ -32,7 +32,7 @@ __global__ void attention_delta(const __grid_constant__ DeltaJob job) {
   if (job.dlse.data) delta -= load<S>(row(job.dlse));
   store(row(job.row_stats),
         RowStats<S>{load<S>(row(job.lse)), delta, job.keys.keys_of(batch, token)});
-  store(row(job.refinement.factors), S(1));
+  store(row(job.refinement.shifts), S(0));
   if (head == 0 && token == 0) job.refinement.flag(batch) = false;
 }
 

@@ -15,12 +15,12 @@ struct TileGrid {
 
 struct BiasGradientJob {
   BackwardInputs inputs;
-  Tensor dbias;          // batch row `batch * splits + split`
+  Tensor dbias;            // batch row `batch * splits + split`
   TileGrid owned, summed;  // On each axis, one of these sizes is one.
-  int64 terms;           // the product of `summed`
-  int queries, keys;     // of dbias
-  int tiles;             // the product of `owned`
-  int splits;            // blocks that share a tile's terms
+  int64 terms;             // the product of `summed`
+  int queries, keys;       // of dbias
+  int tiles;               // the product of `owned`
+  int splits;              // blocks that share a tile's terms
 };
 
 template <class Index>
@@ -35,7 +35,8 @@ struct Term {
   int batch, head, first_query, first_key;
 };
 
-// Finds a block's first term from `index` on that has a key in range. All lanes call it.
+// Finds a block's first term from `index` on that has a key in range. All lanes call
+// it.
 template <class Tiles>
 DEVICE Term find_term(const BiasGradientJob& job, const TileGrid& own, int64 index) {
   for (; index < job.terms; index += job.splits) {
@@ -67,17 +68,16 @@ DEVICE void add_term(Logits& sums, Logits& logits, Logits& dlogits,
   // The bias is added after the cap, and no product follows that a NaN could spoil.
   score<kVariant, kQueryRows>(
       logits, in.scoring, coordinates, true, [](int, int, S) {}, [] {});
-  differentiate(logits, dlogits, pending_scale<kVariant, S>(in.scoring), true,
-                [&](int r, int) { return row_stats[Logits::row(r)].lse; });
   const TokenRows queries = {term.batch, term.head, {term.first_query, in.shape.q_len}};
+  S shifts[Logits::kLaneRows];
 #pragma unroll
-  for (int r = 0; r < Logits::kLaneRows; ++r) {
-    const Row row = queries(in.refinement.factors, Logits::row(r));
-    const S factor = row.present ? load<S>(row.address) : 1;
-#pragma unroll
-    for (int c = 0; c < Logits::kLaneColumns; ++c)
-      sums.at[r][c] += dlogits.at[r][c] * factor;
-  }
+  for (int r = 0; r < Logits::kLaneRows; ++r)
+    shifts[r] = in.refinement.shift<S>(queries, Logits::row(r));
+  const S scale = subtract_shifts(logits, pending_scale<kVariant, S>(in.scoring), true,
+                                  [&](int r, int) { return shifts[r]; });
+  differentiate(logits, dlogits, scale, true,
+                [&](int r, int) { return row_stats[Logits::row(r)].lse; });
+  sums.for_each([&](int r, int c, S& x) { x += dlogits.at[r][c]; });
 }
 
 // Writes or adds `sums` to the block's tile of dbias, summed along an axis of size one.
@@ -114,8 +114,9 @@ DEVICE void write_sums(Logits& sums, const BiasGradientJob& job, const TileGrid&
     if (query >= job.queries || key >= job.keys) continue;
     S sum = 0;
     for (int n = 0; n < rows_in_sum; ++n) sum += staged[row + n][column];
-    char* entry = job.dbias.row(int64(own.batch) * job.splits + split, own.head, query) +
-                  key * job.dbias.dim_stride;
+    char* entry =
+        job.dbias.row(int64(own.batch) * job.splits + split, own.head, query) +
+        key * job.dbias.dim_stride;
     store(entry, adds ? load<S>(entry) + sum : sum);
   }
   __syncthreads();
@@ -168,7 +169,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
       for (int column = 0; column < columns; stage ^= 1) {
         column += Tiles::kWidth;
         const bool last = column >= columns;
-        fetch(last ? next : term, last ? 0 : column, stages[stage ^ 1]);
+        fetch(last ? Term(next) : Term(term), last ? 0 : column, stages[stage ^ 1]);
         const Stage& now = stages[stage];
         add_row_products(logits, Left(now.q), now.k);
         add_row_products(dlogits, Left(now.dout), now.v);

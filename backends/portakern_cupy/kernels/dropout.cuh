@@ -54,9 +54,9 @@ class Philox {
 
 // A bit for each of a lane's elements of a tile of weights.
 //
-// A square of 16 queries by 16 keys takes 32 calls of Philox, one from each lane. A lane
-// packs its call for square n into byte n of a word, and shuffles deal the bits out.
-// Afterwards byte n holds the lane's own eight elements of that square.
+// A square of 16 queries by 16 keys takes 32 calls of Philox, one from each lane. A
+// lane packs its call for square n into byte n of a word, and shuffles deal the bits
+// out. Afterwards byte n holds the lane's own eight elements of that square.
 template <Variant kVariant, Orientation kRows, class Logits>
 class KeptWeights {
  public:
@@ -74,7 +74,8 @@ class KeptWeights {
 
   // Leaves the factor to the sums, because a weight times it may not fit float16.
   DEVICE void zero_dropped(Logits& weights) const {
-    if (is_active()) weights.for_each([&](int r, int c, S& x) { x = has(r, c) ? x : 0; });
+    if (is_active())
+      weights.for_each([&](int r, int c, S& x) { x = has(r, c) ? x : 0; });
   }
 
   DEVICE void apply_to_gradients(Logits& dweights) const {
@@ -123,7 +124,8 @@ class KeptWeights {
 
     // The tile starts inside a group, so each run ends in the following one. Along a
     // row, a neighbour has drawn all of those but the last.
-    unsigned following = squares_from(kRows == kQueryRows ? kSquares - 1 : 0, group + 1);
+    unsigned following =
+        squares_from(kRows == kQueryRows ? kSquares - 1 : 0, group + 1);
     if constexpr (kRows == kQueryRows) {
       const unsigned neighbours = __shfl_xor_sync(kAllLanes, bytes, 2);
       following = member < 2 ? neighbours : neighbours >> 8 | following;

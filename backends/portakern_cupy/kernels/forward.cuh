@@ -66,9 +66,8 @@ DEVICE void write_results(const ForwardJob& job, const Destination<QueryRows>& t
       sums.at[r][c] = normalise(sums.at[r][c]);
     if (job.lse.data && queries.has(row) && to.first_column == 0 &&
         lane_id() % kQuad == 0) {
-      S* place = reinterpret_cast<S*>(queries(job.lse, row).address);
-      place[0] = job.splits > 1 ? partial.row_max : normalise.lse;
-      if (job.splits > 1) place[1] = partial.row_sum;
+      char* place = queries(job.lse, row).address;
+      job.splits > 1 ? store(place, partial) : store(place, normalise.lse);
     }
   }
   store_fragment<Tiles>(sums, to);

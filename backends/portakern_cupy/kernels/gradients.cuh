@@ -11,6 +11,19 @@ struct BackwardInputs {
   Shape shape;
 };
 
+// If a query may be refined, takes the shifts from the logits. Returns the scale that
+// they still need. A shift of zero changes no bit of the weights.
+template <class Logits, class S, class ShiftAt>
+DEVICE S subtract_shifts(Logits& logits, S pending_scale, bool refined,
+                         ShiftAt shift_at) {
+  if (refined) {
+    logits.for_each([&](int r, int c, S& x) {
+      x = rounded_product(x, pending_scale) - shift_at(r, c);
+    });
+  }
+  return refined ? S(1) : pending_scale;
+}
+
 // Turns logits into weights, and dout . v - delta into the gradient of the logits.
 // Returns a bit for each of the lane's rows that has a visible logit.
 template <class Logits, class S, class LseAt>

@@ -1,5 +1,5 @@
 // Recovers a softmax's sum where lse is too large to hold it. The contract's lse.py
-// gives the rule. A refined query gets its row_max as lse, and 1 / row_sum as factor.
+// gives the rule. A refined query gets its row_max as shift and log(row_sum) as lse.
 #pragma once
 
 #include "gradients.cuh"
@@ -26,7 +26,7 @@ class ResidentStats {
   struct alignas(16) Stats {
     S lse, delta;  // While refining, lse is the maximum so far.
     union {
-      S factor;
+      S shift;
       double row_sum;  // while refining; wide, to be accurate at any length
     };
   };
@@ -38,10 +38,11 @@ class ResidentStats {
   DEVICE void fetch(const Tensor& lse, const Tensor& row_stats,
                     const QueryRows& queries) {
     const int r = threadIdx.x;
-    Stats stats = {0, 0, {1}};
+    Stats stats = {};
     if (r < Tiles::kRows && queries.has(r)) {
       stats.lse = load<S>(queries(lse, r).address);
-      stats.delta = reinterpret_cast<RowStats<S>*>(queries(row_stats, r).address)->delta;
+      stats.delta =
+          reinterpret_cast<RowStats<S>*>(queries(row_stats, r).address)->delta;
     }
     if (r < Tiles::kRows) store(rows_ + r, stats);
     const bool coarse = __any_sync(kAllLanes, is_coarse(stats.lse));
@@ -82,14 +83,13 @@ class ResidentStats {
     for (int r = 0; r < Logits::kLaneRows && lane_id() % kQuad == 0; ++r) {
       const int row = Logits::row(r);
       const S given = queries.has(row) ? load<S>(queries(lse, row).address) : 0;
-      const S row_max = of(r).lse, row_sum = S(of(r).row_sum);
-      const S gap = fabs(row_max + log(row_sum) - given);
+      const S row_max = of(r).lse, log_sum = log(S(of(r).row_sum));
+      const S gap = fabs(row_max + log_sum - given);
       const bool agrees = is_coarse(given) && gap <= fabs(given) * S(kAgreement<S>);
-      const S factor = agrees ? 1 / row_sum : 1;
-      of(r).lse = agrees ? row_max : given, of(r).factor = factor;
+      of(r).lse = agrees ? log_sum : given, of(r).shift = agrees ? row_max : 0;
       if (!agrees || !tells) continue;
-      reinterpret_cast<RowStats<S>*>(queries(in.row_stats, row).address)->lse = row_max;
-      store(queries(in.refinement.factors, row).address, factor);
+      reinterpret_cast<RowStats<S>*>(queries(in.row_stats, row).address)->lse = log_sum;
+      store(queries(in.refinement.shifts, row).address, row_max);
       in.refinement.flag(queries.batch) = true;
     }
   }

@@ -10,11 +10,17 @@ struct alignas(16) RowStats {
   Span keys;
 };
 
-// A weight is exp(logit - lse) times its query's factor, which is one unless the dq
-// kernel has refined that lse; see refinement.cuh.
+// A weight is exp((logit - shift) - lse). A query's shift is zero unless the dq kernel
+// has refined its lse; see refinement.cuh.
 struct Refinement {
-  Tensor factors;
-  Tensor flags;  // an int for each batch row: whether it has any other factor
+  Tensor shifts;
+  Tensor flags;  // an int for each batch row: whether it has any other shift
+
+  template <class S, class RowAt>
+  DEVICE S shift(RowAt row_at, int r) const {
+    const Row row = row_at(shifts, r);
+    return row.present ? load<S>(row.address) : 0;
+  }
 
   DEVICE int& flag(int batch) const {
     return *reinterpret_cast<int*>(flags.row(batch, 0, 0));

@@ -95,9 +95,9 @@ def _prepare_row_stats(
         inputs = main.inputs
         inputs.row_stats = queue.workspace((batch, heads, q_len), 4, dtype)
         # One array holds both: each head has a spare element, after its queries.
-        factors = queue.workspace((batch, heads, q_len + 1), 1, dtype)
-        flags = Tensor(factors.data + q_len * factors.seq_stride, factors.batch_stride)
-        inputs.refinement = Refinement(factors, flags)
+        shifts = queue.workspace((batch, heads, q_len + 1), 1, dtype)
+        flags = Tensor(shifts.data + q_len * shifts.seq_stride, shifts.batch_stride)
+        inputs.refinement = Refinement(shifts, flags)
         job = DeltaJob(
             *(result(call.result), inputs.dout, main.lse, dlse(call.dlse)),
             *(inputs.row_stats, inputs.refinement, inputs.scoring.keys),

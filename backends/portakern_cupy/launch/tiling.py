@@ -41,7 +41,6 @@ _RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 # the bytes in an element. These are the most at which ptxas does not spill.
 _ACCUMULATOR_REGISTERS = {2: 200, 4: 176, 8: 176}
 _GATHER_REGISTERS = 16  # for the addresses of listed keys
-_TRAINING_REGISTERS = 16  # for dropout's key and bits, and a second array's strides
 
 # (warps, rows for each warp, streamed rows), best first.
 _TILES = (
@@ -225,7 +224,7 @@ def _shared_bytes(kind: Pass, tiling: Tiling) -> int:
     size = {
         "forward": rows * (q_row + 8) + 2 * step * (q_row + v_row),
         "dq": (rows + 2 * step) * (q_row + v_row) + rows * (8 + row_stats),
-        "dkdv": (rows + 2 * step) * (q_row + v_row) + 2 * step * row_stats,
+        "dkdv": (rows + 2 * step) * (q_row + v_row) + 2 * step * (row_stats + acc_item),
         "dbias": 2 * ((rows + step) * (q_row + v_row) + rows * row_stats),
         "indexer": (rows + 2 * step) * q_row + INDEXER_RUN_COLUMNS * acc_item,
     }[kind]
@@ -253,8 +252,7 @@ def _spare_registers(kind: Pass, tiling: Tiling, variant: Variant | None) -> int
         numbers += tiling.warp_rows // 4
     if kind == "forward" and item == 8:  # exp2 is a long polynomial.
         numbers += 16
-    spare = _ACCUMULATOR_REGISTERS[item] - numbers * (2 if item == 8 else 1)
-    return spare - (_TRAINING_REGISTERS if variant is Variant.TRAINING else 0)
+    return _ACCUMULATOR_REGISTERS[item] - numbers * (2 if item == 8 else 1)
 
 
 def _can_hold(kind: Pass, tiling: Tiling, spare_registers: int) -> bool:

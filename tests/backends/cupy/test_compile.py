@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import portakern as pk
+from portakern._contract import lse
 from portakern._contract.key_range import FAR, Band
 from portakern_cupy import jobs
 from portakern_cupy.launch import indexer, rope, tiling
@@ -35,6 +36,16 @@ def masked_training(new, dim, dtype):
     """With so few keys that a group's heads are split."""
     mask, stops = new((2048, 128), bool), new((2, 2048), np.int32)
     training(new, dim, dtype, kv_len=128, mask=mask, key_range=(0, stops))
+
+
+def learnt_bias(new, dim, dtype):
+    """Its kernels hold the code for masks, ALiBi and dropout too."""
+    bias, stops = new((2048, 128), dtype), new((2, 2048), np.int32)
+    options = {"bias": bias, "key_range": (0, stops)}
+    q, k, (out, lse) = prefill(new, dim, dtype, 128, **options)
+    pk.attention_backward(
+        out, q, k, k, out, lse, return_dbias=True, backend="cupy", **options
+    )
 
 
 def decode(new, dim, dtype):
@@ -67,12 +78,14 @@ COMMON = [
 ]
 CASES = [
     *((gpu, *case) for gpu in ("H100", "A100") for case in COMMON),
+    ("H100", learnt_bias, 128, BFLOAT16),
+    ("A100", learnt_bias, 64, np.float16),
     ("H100", training, 128, np.float32),
     ("A100", training, 64, np.float32),
     ("H100", prefill, 64, np.float32),
     ("H100", prefill, 1024, BFLOAT16),
     ("L4", prefill, 256, np.float16),
-    *(("T4", use, 64, BFLOAT16) for use in (masked_training, selection, rotation)),
+    *(("T4", use, 64, BFLOAT16) for use in (learnt_bias, selection, rotation)),
     ("T4", decode, 128, np.float64),
 ]
 
@@ -152,6 +165,9 @@ def claims_of_the_host():
     for dtype, code in jobs.DTYPE_CODES.items():
         yield f"k{dtype.capitalize()} == {code}"
     yield f"kRunColumns == {tiling.INDEXER_RUN_COLUMNS}"
+    yield f"kCoarse == {lse.COARSE}"
+    for dtype, agreement in lse.AGREEMENT.items():
+        yield f"kAgreement<{dtype}> == {agreement.hex()}"
     yield f"kFar == {FAR}"
     yield f"kRoundKeys == {indexer._ROUND_KEYS}"
     yield f"kBatchHeads == {rope._BATCH_HEADS}"
