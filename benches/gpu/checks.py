@@ -22,6 +22,7 @@ _KERNEL_TESTS = "tests/backends/cupy/test_kernels.py"
 _LAUNCH_TESTS = (
     "tests/backends/cupy/test_index_arrays.py",
     "tests/backends/cupy/test_prepared.py",
+    "tests/backends/cupy/test_training.py",
 )
 _STREAM_TESTS = "tests/backends/cupy/test_hardware.py"
 # These take `target` too, but import what a GPU machine need not have.

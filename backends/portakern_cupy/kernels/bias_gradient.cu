@@ -57,10 +57,17 @@ template <Variant kVariant, class Logits, class S>
 DEVICE void add_term(Logits& sums, Logits& logits, Logits& dlogits,
                      const BackwardInputs& in, const Term& term,
                      const RowStats<S>* row_stats) {
+  const TokenRows queries = {term.batch, term.head, {term.first_query, in.shape.q_len}};
+  Span visible[Logits::kLaneRows];
+  S shifts[Logits::kLaneRows];
+#pragma unroll
+  for (int r = 0; r < Logits::kLaneRows; ++r) {
+    visible[r] = row_stats[Logits::row(r)].keys;
+    shifts[r] = in.refinement.shift<S>(queries, Logits::row(r));
+  }
   const auto coordinates = [&](int r, int c) -> Coordinates {
     const int row = Logits::row(r), key = term.first_key + Logits::column(c);
-    const Span visible = row_stats[row].keys;
-    return {term.batch, term.head, term.first_query + row, key, visible.has(key)};
+    return {term.batch, term.head, term.first_query + row, key, visible[r].has(key)};
   };
   KeptWeights<kVariant, kQueryRows, Logits>(in.scoring.dropout, coordinates)
       .apply_to_gradients(dlogits);
@@ -68,11 +75,6 @@ DEVICE void add_term(Logits& sums, Logits& logits, Logits& dlogits,
   // The bias is added after the cap, and no product follows that a NaN could spoil.
   score<kVariant, kQueryRows>(
       logits, in.scoring, coordinates, true, [](int, int, S) {}, [] {});
-  const TokenRows queries = {term.batch, term.head, {term.first_query, in.shape.q_len}};
-  S shifts[Logits::kLaneRows];
-#pragma unroll
-  for (int r = 0; r < Logits::kLaneRows; ++r)
-    shifts[r] = in.refinement.shift<S>(queries, Logits::row(r));
   const S scale = subtract_shifts(logits, pending_scale<kVariant, S>(in.scoring), true,
                                   [&](int r, int) { return shifts[r]; });
   differentiate(logits, dlogits, scale, true,

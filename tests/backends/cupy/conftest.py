@@ -30,6 +30,11 @@ class Probe:
     def capability(self):
         return self._gpu.hardware.capability
 
+    @property
+    def cupy(self):
+        """The module, or the emulated machine."""
+        return self._gpu.cupy
+
     def launched(self, text):
         return any(text in name for name in self.names)
 

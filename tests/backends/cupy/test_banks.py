@@ -45,6 +45,12 @@ def test_both_passes_with_gaps_and_strided_rows(watched, rng):
     check_backward(watched, dout, q[..., ::-1], k, v[..., ::-1], mask=mask)
 
 
+def test_dbias_with_dropout_and_a_coarse_lse(watched, rng):
+    dout, q, k, v = cases.backward_inputs(rng, SHAPE._replace(q_len=20), "float16")
+    bias = np.float32([[0], [-1e9]] * 10) * np.ones(70, np.float32)
+    check_backward(watched, dout, q * 0, k, v, bias=bias, dropout=0.2, seed=1)
+
+
 def test_decode_of_heads_wider_than_the_tiles(watched, rng):
     shape = SHAPE._replace(q_len=1, dim=600, value_dim=40)
     check_attention(watched, *cases.qkv(rng, shape, "float16"))

@@ -35,9 +35,19 @@ def every_operation(x):
     stops = np.full((2, 1), 290)  # One small argument from the host, and one not.
     with x.device:
         starts = x[:, 0, :1, 0].astype(np.int32)
+        bias, seed = x[:1, :, None, :, 0].astype(np.float32) - 1e9, abs(starts[0])
     out, lse = pk.attention(x, x, x, causal=True, return_lse=True, backend="cupy")
     indices = pk.lightning_indexer(x, x, x[..., 0], 16, backend="cupy")
+    training = {  # Its lse is coarse, and its seed on the device.
+        "bias": bias,
+        "alibi_slopes": np.full(4, 0.1, np.float32),
+        "dropout": 0.2,
+        "seed": seed,
+        "backend": "cupy",
+    }
+    saved = pk.attention(x, x, x, return_lse=True, **training)
     return (
+        *pk.attention_backward(x, x, x, x, *saved, return_dbias=True, **training),
         pk.attention(x[:, :, :1], x, x, key_range=(starts, stops), backend="cupy"),
         *pk.attention_backward(x, x, x, x, out, lse, causal=True, backend="cupy"),
         pk.sparse_attention(x, x, x, indices, backend="cupy"),

@@ -71,6 +71,44 @@ def test_split_workspace_does_not_grow_with_the_cache(h100, q_len):
     assert sum(h100.allocations) - out.nbytes <= 64 * MB
 
 
+@pytest.mark.parametrize("shape", [(256, 8, 256, 32), (4, 32, 8192, 128)], ids=str)
+def test_dbias_takes_one_or_two_launches_and_bounded_partial_sums(h100, shape):
+    (x,) = halves(h100, shape)
+    pairs, lse = (*shape[:3], shape[2]), h100.untouched(shape[:3], np.float32)
+    row_stats = 21 * lse.size
+    for size in itertools.product(*((n, 1) for n in pairs)):
+        if np.prod(size) > 2**28:
+            continue
+        del h100.launches[:], h100.allocations[:]
+        options = {"bias": h100.untouched(size, np.float32), "return_dbias": True}
+        results = pk.attention_backward(x, x, x, x, x, lse, backend="cupy", **options)
+        assert h100.kernels()[3:] in (
+            ["attention_dbias"],
+            ["attention_dbias", "sum_splits"],
+        )
+        assert h100.launches[3].blocks >= h100.hardware.processors
+        workspace = sum(h100.allocations) - sum(y.nbytes for y in results)
+        assert workspace <= row_stats + 21 * MB
+
+
+@pytest.mark.parametrize(
+    ("options", "variant"),
+    [
+        ({"causal": True, "dropout": 0.0, "seed": 1}, "kPlain"),
+        ({"softcap": 5.0, "mask": np.ones(512, bool)}, "kModified"),
+        ({"bias": np.ones(512, np.float32)}, "kTraining"),
+        ({"alibi_slopes": np.ones(64, np.float32)}, "kTraining"),
+        ({"dropout": 0.1, "seed": 1}, "kTraining"),
+    ],
+)
+def test_options_choose_a_variant_and_add_no_launch(h100, options, variant):
+    (x,) = halves(h100, (8, 64, 512, 64))
+    saved = pk.attention(x, x, x, return_lse=True, **options)
+    pk.attention_backward(x, x, x, x, *saved, **options)
+    forward, _, dq, dkdv = h100.launches
+    assert all(y.name.endswith(f", {variant}>") for y in (forward, dq, dkdv))
+
+
 def test_indexer_workspace_is_bounded(h100):
     q, k = halves(h100, (2, 64, 1024, 128), (2, 1, 131072, 128))
     indices = pk.lightning_indexer(q, k, q[..., 0], 2048)
