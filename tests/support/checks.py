@@ -96,8 +96,8 @@ def assert_gradients(
         assert (gradient[0].dtype.name, gradient[0].shape) == (x.dtype.name, x.shape)
         actual, wanted, term = np.atleast_1d(*gradient)
         limit = GRADIENT_FACTOR * tolerance(target, q.dtype, x.dtype)
-        assert_rows_close(actual, wanted, limit, floor=typical_norm(term) / 4)
         unused = ~(wanted.any(-1) | term.any(-1))
+        assert_rows_close(actual, wanted, limit, floor=typical_norm(term[~unused]) / 4)
         assert not actual[unused].any(), "what takes no part gets a zero gradient"
 
 
