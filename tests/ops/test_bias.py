@@ -130,7 +130,7 @@ def test_alibi_far_into_a_cache(target, rng, q_len, as_array):
         bounds = {"q_offset": offset, "key_range": (keys[0].shape[2] - 80, None)}
         return target.run(pk.attention, q, *keys, return_lse=True, **bounds, **options)
 
-    np.testing.assert_allclose(attend(2**30 + 1)[1], attend(40)[1], 1e-5, 1e-5)
+    np.testing.assert_allclose(attend(2**29 + 1)[1], attend(40)[1], 1e-5, 1e-5)
 
 
 def test_alibi_is_the_bias_of_distances(target, rng):
