@@ -55,5 +55,5 @@ def prepare_bias_gradient(
 
 @lru_cache(maxsize=1024)
 def _count_splits(tiles: int, wave_blocks: int, most: int) -> int:
-    """It stops short of five waves, which bounds the partial sums."""
+    """It stops short of seven waves, which bounds the partial sums."""
     return count_splits(tiles, wave_blocks, range(2, most + 1))

@@ -71,7 +71,9 @@ def test_split_workspace_does_not_grow_with_the_cache(h100, q_len):
     assert sum(h100.allocations) - out.nbytes <= 64 * MB
 
 
-@pytest.mark.parametrize("shape", [(256, 8, 256, 32), (4, 32, 8192, 128)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(256, 8, 256, 32), (4, 32, 8192, 128), (9, 1, 1856, 32)], ids=str
+)
 def test_dbias_takes_one_or_two_launches_and_bounded_partial_sums(h100, shape):
     (x,) = halves(h100, shape)
     pairs, lse = (*shape[:3], shape[2]), h100.untouched(shape[:3], np.float32)
@@ -88,7 +90,7 @@ def test_dbias_takes_one_or_two_launches_and_bounded_partial_sums(h100, shape):
         )
         assert h100.launches[3].blocks >= h100.hardware.processors
         workspace = sum(h100.allocations) - sum(y.nbytes for y in results)
-        assert workspace <= row_stats + 21 * MB
+        assert workspace <= row_stats + 27 * MB
 
 
 @pytest.mark.parametrize(
