@@ -10,6 +10,23 @@ struct alignas(16) RowStats {
   Span keys;
 };
 
+// A weight is exp((logit - shift) - lse). A query's shift is zero unless the dq kernel
+// has refined its lse; see refinement.cuh.
+struct Refinement {
+  Tensor shifts;
+  Tensor flags;  // an int for each batch row: whether it has any other shift
+
+  template <class S, class RowAt>
+  DEVICE S shift(RowAt row_at, int r) const {
+    const Row row = row_at(shifts, r);
+    return row.present ? load<S>(row.address) : 0;
+  }
+
+  DEVICE int& flag(int batch) const {
+    return *reinterpret_cast<int*>(flags.row(batch, 0, 0));
+  }
+};
+
 // Starts an asynchronous copy. An absent query gets zeros, and so sees no key.
 template <int kRows, class S, class RowAt>
 DEVICE void fetch_row_stats(RowStats<S>* row_stats, const Tensor& source,
