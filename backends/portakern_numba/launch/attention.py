@@ -24,6 +24,7 @@ from portakern_numba.launch.attention_plan import (
 )
 from portakern_numba.launch.memo import memoise
 from portakern_numba.launch.planning import (
+    any_coarse,
     dropping_of,
     has_extras,
     mask_floor,
@@ -95,7 +96,12 @@ def prepare_attention(form: AttentionCall, may_decode: bool = True) -> Run:
             _merge(
                 merge, MergeJob(parts, part_lse, call.sinks, out, lse, tiling.splits)
             )
-        return (out, lse[..., 0], lse[..., 1]) if return_rest else (out, lse)
+        if not return_rest:
+            return out, lse
+        # Only the tiled kernel rounds its logits as the backward one does.
+        if kernel is not planner.tiled and any_coarse(lse[..., 0]):
+            return prepare_attention(form, may_decode=False)(call)
+        return out, lse[..., 0], lse[..., 1]
 
     return run
 

@@ -4,8 +4,9 @@ import numpy as np
 
 from portakern._contract.calls import AttentionCall, BackwardCall, KeyValues
 from portakern._contract.fields import form_of
-from portakern._contract.lse import COARSE, is_coarse, refine
+from portakern._contract.lse import refine
 from portakern_numba.launch.attention import prepare_attention
+from portakern_numba.launch.planning import any_coarse
 
 
 def without_rest(call: BackwardCall) -> BackwardCall:
@@ -15,7 +16,7 @@ def without_rest(call: BackwardCall) -> BackwardCall:
     are linear in ``dout`` and ``dlse``. So dividing those spares the kernel the work.
     """
     lse, rest = call.lse, call.lse_rest
-    if rest is None and (np.abs(lse).max() <= COARSE or not is_coarse(np, lse).any()):
+    if not any_coarse(lse):
         return call
     with np.errstate(all="ignore"):
         if rest is None:
@@ -29,5 +30,4 @@ def without_rest(call: BackwardCall) -> BackwardCall:
 def _own_lse(call: BackwardCall) -> tuple[np.ndarray, ...]:
     kv = KeyValues(call.kv.k, call.kv.k[..., :1])  # Any values do, and few cost least.
     forward = AttentionCall(call.q, kv, call.scoring, return_lse=True, return_rest=True)
-    # Only the tiled kernel rounds its logits as the backward one does.
     return prepare_attention(form_of(forward), may_decode=False)(forward)[1:]

@@ -6,9 +6,12 @@ of the additions, and so the bits of the result.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from portakern._contract.calls import Scoring
 from portakern._contract.dropout import DRAWS, threshold
 from portakern._contract.dtypes import FLOATS, Array, acc_dtype, dtype_name
+from portakern._contract.lse import COARSE, is_coarse
 from portakern_numba.jobs import CACHE_LINE, ITEMSIZE, Dropping, Tiling
 from portakern_numba.target import TARGET
 
@@ -69,6 +72,10 @@ def mask_floor(scoring: Scoring) -> float:
         return 0.0
     dtype = dtype_name(scoring.mask)
     return -float("inf") if dtype == "bool" else FLOATS[dtype].lowest
+
+
+def any_coarse(lse: Array) -> bool:
+    return not np.abs(lse).max() <= COARSE and bool(is_coarse(np, lse).any())
 
 
 def has_extras(scoring: Scoring) -> bool:

@@ -8,7 +8,13 @@ import numpy as np
 import pytest
 
 import portakern as pk
-from portakern._contract.calls import AttentionCall, KeyValues, Origin, Scoring
+from portakern._contract.calls import (
+    AttentionCall,
+    BackwardCall,
+    KeyValues,
+    Origin,
+    Scoring,
+)
 from portakern._dispatch import Route
 from portakern._threads import thread_limit
 from portakern_numba.launch.dbias import plan_chains
@@ -100,3 +106,15 @@ def test_dropout_counts_from_the_origin_as_array_code_does(rng, origin):
     call = AttentionCall(q, KeyValues(k, v), scoring)
     expected, _ = Route("portable").dispatch(call)
     np.testing.assert_allclose(run(call)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("gives_rest", [False, True])
+def test_huge_inexact_logits_of_a_decoding_step(rng, gives_rest):
+    """Two kernels may round them apart by more than the weights can bear."""
+    dout, q, k, v = cases.backward_inputs(rng, Shape((8,), 2, 2, 1, 40))
+    inputs = q, KeyValues(k, v), Scoring(1e5)
+    out, lse, *rest = run(
+        AttentionCall(*inputs, return_lse=True, return_rest=gives_rest)
+    )
+    call = BackwardCall(*inputs, out, dout, lse, lse_rest=rest[0] if rest else None)
+    np.testing.assert_allclose(run(call)[2].sum(2, keepdims=True), dout, 1e-5)
