@@ -6,6 +6,7 @@ from typing import Any
 from portakern._contract.calls import Call, RopeCall
 from portakern._contract.dtypes import Array
 from portakern._libraries import Library
+from portakern._libraries.base import is_compiling
 from portakern._portable.blocks import Workspace
 
 
@@ -25,6 +26,8 @@ def with_batch_rows(call: Call, library: Library) -> Call:
 def _number_rows(q: Array, library: Library) -> Array:
     """Folding, chunking and mapping the batch axes all lose the rows' own numbers."""
     batch, xp = tuple(q.shape[:-3]), library.xp
+    if is_compiling():  # It warns of each cache on the way to a workspace's namespace.
+        return xp.arange(math.prod(batch), device=q.device).reshape(batch)
     if not library.takes_host_arguments:
         return xp.reshape(Workspace(q).arange(slice(0, math.prod(batch))), batch)
     rows = xp.arange(batch[0])

@@ -97,7 +97,10 @@ def assert_gradients(
         actual, wanted, term = np.atleast_1d(*gradient)
         limit = GRADIENT_FACTOR * tolerance(target, q.dtype, x.dtype)
         unused = ~(wanted.any(-1) | term.any(-1))
-        assert_rows_close(actual, wanted, limit, floor=typical_norm(term[~unused]) / 4)
+        # Rounding out to half precision errs by a share of each row's own term, so
+        # there the rows that take no part must not thin the floor.
+        floor = typical_norm(term[~unused] if q.itemsize == 2 else term) / 4
+        assert_rows_close(actual, wanted, limit, floor=floor)
         assert not actual[unused].any(), "what takes no part gets a zero gradient"
 
 
