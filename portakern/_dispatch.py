@@ -66,6 +66,14 @@ def load(name: str) -> Backend:
         ) from error
 
 
+def supports(name: str, operation: str, field: str) -> bool:
+    """Say whether a back end takes a field that a call could do without."""
+    try:
+        return field in load(name).OPERATIONS[operation].fields.split()
+    except (DeclinedError, KeyError):
+        return False  # Running the call says why.
+
+
 def find_operation(name: str, form: Call) -> Operation:
     """Decline a call that a back end would misread, or whose option it would ignore."""
     backend = load(name)

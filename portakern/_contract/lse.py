@@ -16,12 +16,18 @@ from portakern._contract.dtypes import Array, dtype_name
 COARSE = 128.0
 """Up to this magnitude, rounding a float32 ``lse`` moves a weight by at most 4e-6."""
 
-AGREEMENT = {"float32": 2.0**-21, "float64": 2.0**-50}
-"""Two values of ``lse`` whose relative difference is this small differ by rounding."""
+AGREEMENT = {"float32": 2.0**-23, "float64": 2.0**-52}
+"""This relative difference is one last place. Any more would hide a sink's share."""
 
 
 def is_coarse(xp: Any, lse: Array) -> Array:
     return (xp.abs(lse) > COARSE) & (xp.abs(lse) < inf)
+
+
+def agree(xp: Any, given: Array, own: Array) -> Array:
+    """Say where `given` is coarse, and is the ``lse`` of the call's own keys."""
+    slack = xp.abs(given) * AGREEMENT[dtype_name(given)]
+    return is_coarse(xp, given) & (xp.abs(own - given) <= slack)
 
 
 def refine(xp: Any, given: Array, own: Array, rest: Array) -> tuple[Array, Array]:
@@ -29,6 +35,5 @@ def refine(xp: Any, given: Array, own: Array, rest: Array) -> tuple[Array, Array
 
     If the two disagree, the given one counts a sink or other keys too, and stays.
     """
-    slack = xp.abs(given) * AGREEMENT[dtype_name(given)]
-    agrees = is_coarse(xp, given) & (xp.abs(own - given) <= slack)
+    agrees = agree(xp, given, own)
     return xp.where(agrees, own, given), xp.where(agrees, rest, 0.0)

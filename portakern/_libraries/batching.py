@@ -98,18 +98,20 @@ def run_folded(library: Library, runs: Sequence[Run], call: Call) -> Results:
 
     axis, parts = batch.index(min(size for size in batch if size > 1)), []
     sums = addend is not None and addend.shape[axis] == 1
-    looped, total = replace(call, dbias_out=None) if sums else call, None
+    looped = replace(call, dbias_out=None) if sums else call
+    total = None  # of the last result, if the addend is shared along this axis
     for index in range(batch[axis]):
         part = _map_batches(partial(_row, axis, index), looped)
         results = run_folded(library, runs, part)
         if sums:
-            total = results[3] if total is None else total + results[3]
-        parts.append(results[:3] if sums else results)
+            results, term = results[:-1], results[-1]
+            total = term if total is None else total + term
+        parts.append(results)
     joined = _join(library, call, part, parts, axis)
     if not sums:
         return joined
     total = library.xp.expand_dims(total, axis=axis)
-    return *joined, _placed(total, destinations(call)[3])
+    return *joined, _placed(total, destinations(call)[-1])
 
 
 def _join(

@@ -8,7 +8,6 @@ backward pass, after a warning.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from portakern._contract.backend import DeclinedError
 from portakern._contract.calls import (
     AttentionCall,
     BackwardRule,
@@ -18,7 +17,7 @@ from portakern._contract.calls import (
 )
 from portakern._contract.dtypes import FLOATS, Array, acc_dtype
 from portakern._contract.fields import arrays_of, replace
-from portakern._dispatch import Route, load, warn_once
+from portakern._dispatch import Route, supports, warn_once
 from portakern._libraries.base import Library
 from portakern._libraries.formulas import of_norm, of_sinks
 
@@ -32,7 +31,7 @@ def learnt_slopes() -> TypeError:
     return TypeError(
         "alibi_slopes must be constants, got an array whose gradient is asked for; "
         "pass it through detach() or jax.lax.stop_gradient, or to learn the slopes, "
-        "pass -slopes[:, None, None] * distances as bias="
+        "pass -slopes[None, :, None, None] * distances as bias=, with q's rank"
     )
 
 
@@ -47,10 +46,7 @@ def needs_rest(call: Call) -> bool:
 
 def gives_rest(backend: str) -> bool:
     """Say whether a back end can. One that cannot is not asked, so that it runs."""
-    try:
-        return "return_rest" in load(backend).OPERATIONS["attention"].fields.split()
-    except DeclinedError:
-        return False
+    return supports(backend, "attention", "return_rest")
 
 
 class Pullback(NamedTuple):
@@ -76,7 +72,9 @@ class Pullback(NamedTuple):
             return arrays, ()
         if rule.linear:
             return {n: x for n, x in arrays.items() if n not in rule.fields}, ()
-        return arrays, results
+        # Programs that learn a mask may overwrite the results, so those are made again.
+        is_unsafe = "mask" in self.wanted and self.library.saves_inputs
+        return arrays, () if is_unsafe else results
 
     def __call__(
         self, arrays: Mapping[str, Array], results: Results, douts: Results
@@ -84,6 +82,8 @@ class Pullback(NamedTuple):
         """Return the wanted gradients, given what `to_save` picked."""
         call = replace(self.blank, **arrays)
         if (rule := self._rule(call)) is not None:
+            if not (results or rule.linear):
+                results = self._run(call)
             gradients = self._by_rule(rule, arrays, results, douts)
         elif isinstance(call, RopeCall) and not {*self.wanted} & {*_TABLES}:
             gradients = self._through_norms(call, douts)
@@ -103,14 +103,17 @@ class Pullback(NamedTuple):
         douts: Results,
     ) -> dict[str, Array]:
         rest = results[2] if len(results) > 2 else None  # Its derivative is zero.
-        xp, results, douts, gradients = self.library.xp, results[:2], douts[:2], {}
+        xp, results, douts = self.library.xp, results[:2], douts[:2]
         backward = replace(rule.build(results, douts), lse_rest=rest)
-        for name in [name for name in _ADDENDS if name in self.wanted]:
-            *computed, summed = self._run(replace(backward, **{_ADDENDS[name]: True}))
-            gradients[name] = xp.astype(summed, arrays[name].dtype, copy=False)
-        if not gradients:
-            computed = [*self._run(backward)]
-        gradients.update(zip(rule.fields, computed, strict=True))
+        gradients: dict[str, Array] = {}
+        # A call gives one addend's gradient, and all of the others each time.
+        for addend in [name for name in _ADDENDS if name in self.wanted] or [""]:
+            flags = {_ADDENDS[addend]: True} if addend else {}
+            computed = self._run(replace(backward, **flags))
+            gradients.update(zip(rule.fields, computed, strict=False))
+            if addend:
+                dtype = arrays[addend].dtype
+                gradients[addend] = xp.astype(computed[-1], dtype, copy=False)
         if "sinks" in self.wanted:
             gradients["sinks"] = of_sinks(xp, arrays["sinks"], results, rest, douts)
         return gradients

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from portakern._contract.dtypes import Array
+from portakern._libraries.torch.adapter import LIBRARY as TORCH
 from portakern._ops.attention import attention
 from portakern._ops.weights import attention_weights
 from portakern.integrations import _weights
@@ -38,8 +37,7 @@ def attend(
         "layout": "bshd",
     }
     if dropout and module.training:  # The weights need the same seed as the result.
-        seed = torch.randint(2**63 - 1, (1,), device=query.device)
-        scoring |= {"dropout": dropout, "seed": seed}
+        scoring |= {"dropout": dropout, "seed": TORCH.draw_seed(query)}
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     sinks = options.get("sinks")  # one for each query, where s_aux has one for a head
     if sinks is None:

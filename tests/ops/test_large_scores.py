@@ -7,7 +7,12 @@ import portakern as pk
 from tests.support import oracle
 from tests.support.accuracy import assert_rows_close, tolerance
 from tests.support.cases import Shape, backward_inputs, normal
-from tests.support.checks import check_attention, check_backward, check_weights
+from tests.support.checks import (
+    check_attention,
+    check_backward,
+    check_weights,
+    gradients,
+)
 
 SHAPES = [Shape((2,), 2, 1, 1, 4, 16), Shape((1,), 4, 2, 70, 230, 16)]
 LONG = Shape((1,), 1, 1, 2, 5000, 16)
@@ -86,3 +91,23 @@ def test_keys_that_are_split_among_tasks(target, rng):
 def test_weights(target, rng):
     _, q, k, _ = level_inputs(rng, SHAPES[1])
     check_weights(target, q, k, bias=np.float32([-1e9]), causal=True)
+
+
+@pytest.mark.parametrize("q_len", [1, 4, 20])
+def test_equal_scores_that_are_not_exact(target, rng, q_len):
+    """Each way to sum their products gives another value near 8e6."""
+    x = normal(rng, (12 if target.slow else 200, 1, 1, 128)) * 850
+    q, k, v = x.repeat(q_len, 2), x.repeat(4, 2), np.ones((len(x), 1, 4, 1), np.float32)
+    *_, dv = gradients(target, np.ones_like(q[..., :1]), q, k, v)
+    np.testing.assert_allclose(dv, q_len / 4, 3 * tolerance(target, "float32"))
+
+
+@pytest.mark.parametrize(("level", "share"), [(200, 8e-5), (1e4, 0.004), (1e6, 0.3)])
+def test_a_sink_that_lse_does_hold_is_not_refined_away(target, level, share):
+    q, k = np.zeros((1, 8), np.float32), np.ones((4, 8), np.float32)
+    sinks = np.float32([level + np.log(4 * share / (1 - share))])
+    options = {"mask": np.full(4, level, np.float32), "sinks": sinks}
+    *_, dv = gradients(target, k[:1], q, k, k, **options)
+    *_, expected = oracle.attention_backward(k[:1], q, k, k, **options)
+    limit = max(np.spacing(np.float32(level)), tolerance(target, "float32"))
+    np.testing.assert_allclose(dv, expected, limit)

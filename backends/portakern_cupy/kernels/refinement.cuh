@@ -8,7 +8,7 @@
 constexpr double kCoarse = 128;
 
 template <class S>
-constexpr double kAgreement = kSame<S, float> ? 0x1p-21 : 0x1p-50;
+constexpr double kAgreement = kSame<S, float> ? 0x1p-23 : 0x1p-52;
 
 template <class S>
 DEVICE bool is_coarse(S lse) {

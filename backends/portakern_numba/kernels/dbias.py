@@ -34,13 +34,14 @@ def add_to_dbias(
     whole, left = count - count % lanes(dlogits.data), count % lanes(dlogits.data)
     for row in range(rows):
         terms = cut(by_row, row, 0).data
-        sums, total = rebase(terms, scratch.dbias_rows[row]), load(terms + whole, left)
+        sums, tail = rebase(terms, scratch.dbias_rows[row]), load(terms + whole, left)
         if dbias.step:
             for key in range(0, whole, lanes(terms)):
                 store(sums + key, load(sums + key) + load(terms + key))
             if left:
-                store(sums + whole, load(sums + whole, left) + total, left)
-        else:
+                store(sums + whole, load(sums + whole, left) + tail, left)
+        else:  # One number serves all the keys.
+            total = tail
             for key in range(0, whole, lanes(terms)):
                 total += load(terms + key)
             sums[0] = sums[0] + lane_sum(total)

@@ -44,9 +44,9 @@ def draw(scores: Matrix, job: Any, scratch: Any, region: Region) -> Matrix:
 def drop(pairs: Matrix, job: Any, draws: Matrix, region: Region) -> None:
     """Apply dropout to a region's weights, or to their gradients."""
     threshold, factor = job.dropping.threshold, job.dropping.factor
-    for lane in range(
-        0, region.block.rows if factor else 0, lanes(doubled(pairs.data))
-    ):
+    if not factor:
+        return
+    for lane in range(0, region.block.rows, lanes(doubled(pairs.data))):
         for key in range(region.keys):
             at, drawn = doubled(cut(pairs, key, lane).data), cut(draws, key, lane).data
             store(at, load(at) * select(load(doubled(drawn)) < threshold, 0.0, factor))

@@ -48,11 +48,8 @@ def prepare_attention(form: AttentionCall, may_decode: bool = True) -> Run:
     merge = load_kernel("merge.merge", acc_dtype.name)
     rows = form.q.shape[:3]
     shape = (*rows, form.kv.value_dim)
-    return_lse, return_rest, unrounded = (
-        form.return_lse,
-        form.return_rest,
-        form.unrounded,
-    )
+    return_lse, return_rest = form.return_lse, form.return_rest
+    unrounded = form.unrounded
     empty: Any = np.empty
     if form.seq_major:
         empty = partial(allocate, np.empty, seq_major=True)
@@ -70,32 +67,16 @@ def prepare_attention(form: AttentionCall, may_decode: bool = True) -> Run:
             lse = np.empty(rows, acc_dtype)
         dropping = dropping_of(scoring.dropout) if drops else None
         # Plain tuples in the order of AttentionJob: building one costs 0.5 µs.
-        if tiling.splits == 1:
-            sinks = call.sinks
-            job = (
-                q,
-                kv,
-                scoring,
-                indices,
-                band,
-                tiling,
-                in_place,
-                sinks,
-                out,
-                lse,
-                dropping,
-            )
+        inputs = q, kv, scoring, indices, band, tiling, in_place
+        if (splits := tiling.splits) == 1:
+            job = *inputs, call.sinks, out, lse, dropping
             launch(kernel, job, scratch, tasks, work)
         else:
-            parts = np.empty((shape[0] * tiling.splits, *shape[1:]), acc_dtype)
+            parts = np.empty((shape[0] * splits, *shape[1:]), acc_dtype)
             part_lse = np.empty((*parts.shape[:3], 2), acc_dtype)
-            inputs = q, kv, scoring, indices, band, tiling, in_place
-            launch(
-                kernel, (*inputs, None, parts, part_lse, dropping), scratch, tasks, work
-            )
-            _merge(
-                merge, MergeJob(parts, part_lse, call.sinks, out, lse, tiling.splits)
-            )
+            job = *inputs, None, parts, part_lse, dropping
+            launch(kernel, job, scratch, tasks, work)
+            _merge(merge, MergeJob(parts, part_lse, call.sinks, out, lse, splits))
         if not return_rest:
             return out, lse
         # Only the tiled kernel rounds its logits as the backward one does.

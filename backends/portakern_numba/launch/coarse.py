@@ -3,8 +3,9 @@
 import numpy as np
 
 from portakern._contract.calls import AttentionCall, BackwardCall, KeyValues
+from portakern._contract.dtypes import Array
 from portakern._contract.fields import form_of
-from portakern._contract.lse import refine
+from portakern._contract.lse import agree, is_coarse, refine
 from portakern_numba.launch.attention import prepare_attention
 from portakern_numba.launch.planning import any_coarse
 
@@ -20,14 +21,21 @@ def without_rest(call: BackwardCall) -> BackwardCall:
         return call
     with np.errstate(all="ignore"):
         if rest is None:
-            lse, rest = refine(np, lse, *_own_lse(call))
+            lse, rest = _refined(call)
         factors = np.exp(-rest)
         dout = np.multiply(call.dout, factors[..., None], dtype=lse.dtype)
         dlse = None if call.dlse is None else call.dlse * factors
     return call._replace(lse=lse, dout=dout, dlse=dlse)
 
 
-def _own_lse(call: BackwardCall) -> tuple[np.ndarray, ...]:
+def _refined(call: BackwardCall) -> tuple[Array, Array]:
     kv = KeyValues(call.kv.k, call.kv.k[..., :1])  # Any values do, and few cost least.
-    forward = AttentionCall(call.q, kv, call.scoring, return_lse=True, return_rest=True)
-    return prepare_attention(form_of(forward), may_decode=False)(forward)[1:]
+    plain = AttentionCall(call.q, kv, call.scoring, return_lse=True)
+    exact = plain._replace(return_rest=True)
+    _, own, rest = prepare_attention(form_of(exact), may_decode=False)(exact)
+    lse = call.lse
+    # It may be the decoding kernel's, which rounds the logits in its own way.
+    if (is_coarse(np, lse) & ~agree(np, lse, own)).any():
+        _, as_forward = prepare_attention(form_of(plain))(plain)
+        lse = np.where(agree(np, lse, as_forward), own, lse)
+    return refine(np, lse, own, rest)

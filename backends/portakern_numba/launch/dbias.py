@@ -25,25 +25,27 @@ def plan_chains(q_shape: Shape, kv_heads: int, shape: Shape) -> tuple[Chains, Sh
     if shape[3] == 1:  # Only its keys keep a split's sums apart from another's.
         return Chains(batch, kv_heads), (batch, q_heads, q_len, 1)
     by_row, by_head = shape[0] > 1, shape[1] > 1
-    rows, heads = (
-        1 if by_row else batch,
-        1 if by_head else kv_heads,
-    )  # that share a part
-    size, parts = math.prod(shape), batch * kv_heads // (rows * heads)
-    worthwhile = max(rows * heads // _HEADS_PER_COPY, _FREE_ELEMENTS // size)
-    copies = max(1, min(ceil_div(CORES, parts), worthwhile, _MOST_ELEMENTS // size))
-    if shape[2] == 1:
-        copies = rows * heads  # They are smaller than dk.
-    of_heads = _even(heads, copies)
+    sharing_rows, sharing_heads = 1 if by_row else batch, 1 if by_head else kv_heads
+    copies = _count_copies(shape, batch * kv_heads, sharing_rows * sharing_heads)
+    head_copies = _fewest_chains(sharing_heads, copies)
+    row_copies = _fewest_chains(sharing_rows, copies // head_copies)
     chains = Chains(
-        batch if by_row else _even(rows, copies // of_heads),
-        kv_heads if by_head else of_heads,
+        batch if by_row else row_copies, kv_heads if by_head else head_copies
     )
-    return chains, (chains.batch * (1 if by_head else of_heads), *shape[1:])
+    return chains, (chains.batch * head_copies, *shape[1:])
 
 
-def _even(count: int, most: int) -> int:
-    """Take no more chains than shorten the longest."""
+def _count_copies(shape: Shape, heads: int, sharing: int) -> int:
+    """Of a call's `heads`, `sharing` add to each part of the bias."""
+    if shape[2] == 1:
+        return sharing  # All the copies together are smaller than dk.
+    size, for_all_cores = math.prod(shape), ceil_div(CORES, heads // sharing)
+    worthwhile = max(sharing // _HEADS_PER_COPY, _FREE_ELEMENTS // size)
+    return max(1, min(for_all_cores, worthwhile, _MOST_ELEMENTS // size))
+
+
+def _fewest_chains(count: int, most: int) -> int:
+    """Take the fewest chains whose longest is no longer than with `most`."""
     return ceil_div(count, ceil_div(count, most))
 
 

@@ -75,8 +75,8 @@ def load_kernel(
     load_sharing()  # Now, so that nothing is left to fail between two launches.
     lead, _ = _load(Sharing._fields, "sharing")
     links = None, lead, MemoryError, _TOO_LARGE
-    key = name, acc_dtype, stored or acc_dtype, *["extras"] * extras
-    addresses = _load(Kernel._fields, *key)
+    build = "extras" if extras else "plain"
+    addresses = _load(Kernel._fields, name, acc_dtype, stored or acc_dtype, build)
     return Kernel(*(builtin(name, address, links) for address in addresses))
 
 
@@ -179,6 +179,6 @@ def _compile(*key: str) -> bytes:
     if len(key) == 1:
         module = entry.build_plain(*key)
     else:
-        name, acc_dtype, stored, *extras = key
-        module = entry.build_module(name, acc_dtype, stored, TARGET, bool(extras))
+        name, acc_dtype, stored, build = key
+        module = entry.build_module(name, acc_dtype, stored, TARGET, build == "extras")
     return bytes(TARGET.machine().emit_object(module))

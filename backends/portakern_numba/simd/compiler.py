@@ -25,6 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 ADDRESS = BYTE.as_pointer()
+_NEEDLESS = "inline_closure_likes", "inline_inlinables", "with_lifting"
 
 
 class Value(NamedTuple):
@@ -147,6 +148,16 @@ class _Unoptimised(CodeLibrary):  # type: ignore[misc]
         raise NotImplementedError("the function is not linked yet")
 
 
+class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
+    """Numba's pipeline, less the passes for what kernels never use."""
+
+    def define_pipelines(self) -> list[Any]:
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        pipeline.passes = [x for x in pipeline.passes if x[0].name() not in _NEEDLESS]
+        pipeline.finalize()
+        return [pipeline]
+
+
 def lower_function(function: Any, arg_types: Sequence[Any], attribute: str) -> Any:
     stop_if_unwanted()
     flags = compiler.Flags()
@@ -157,7 +168,7 @@ def lower_function(function: Any, arg_types: Sequence[Any], attribute: str) -> A
     contexts = cpu_target.typing_context, cpu_target.target_context
     library = _Unoptimised(function.__name__, attribute)
     return compiler.compile_extra(
-        *contexts, function, tuple(arg_types), None, flags, {}, library
+        *contexts, function, tuple(arg_types), None, flags, {}, library, _Compiler
     )
 
 

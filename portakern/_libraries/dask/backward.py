@@ -12,7 +12,7 @@ from dask.task_spec import TaskRef
 
 from portakern._contract.calls import BackwardCall, Result, Results
 from portakern._contract.dtypes import Array
-from portakern._contract.lse import refine
+from portakern._contract.lse import is_coarse, refine
 from portakern._libraries.batching import run_on_host
 from portakern._libraries.dask.graph import Graph, Output
 from portakern._libraries.dask.grid import Cuts, Index, indices_of, plan_grid, shape_of
@@ -34,7 +34,8 @@ def build(call: BackwardCall, backend: str | None) -> Results:
     check_chunks("dbias", axes)
     graph = Graph(call.name, call, backend)
     parts = cut_pairs(graph, grid, call._replace(unrounded=True))
-    own, totals = sum_pairs(graph, parts, keys_pass(call, call.q.size), backend)
+    remade = ["mask", "bias", *(["k"] if keys_pass(call, call.q.size) else [])]
+    own, totals = sum_pairs(graph, parts, remade, backend)
     pairs = {
         pair: graph.task(
             "kernel", _differentiate, part, own.get(pair), totals.get(pair[0]), backend
@@ -73,10 +74,12 @@ def _differentiate(
         return run_on_host(call, backend)
     # Scale the gradients of this chunk's own softmax, which the kernel refines itself.
     # With `lse_rest` it would trust the first pass, whose logits may round otherwise.
-    shares = share(own, *refine(np, call.lse, *total[1:]))
+    coarse = is_coarse(np, call.lse)
+    shares = np.where(coarse, share(own, *refine(np, call.lse, *total[1:])), 1)
     dlse = None if call.dlse is None else call.dlse * shares
     dout = call.dout.astype(shares.dtype) * shares[..., None]
-    return run_on_host(call._replace(lse=own[1], dout=dout, dlse=dlse), backend)
+    lse = np.where(coarse, own[1], call.lse)
+    return run_on_host(call._replace(lse=lse, dout=dout, dlse=dlse), backend)
 
 
 def _gradient(

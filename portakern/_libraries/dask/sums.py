@@ -1,18 +1,17 @@
 """Find each softmax's sum over all its chunks of keys, before a pass that needs it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from dask.task_spec import TaskRef
 
-from portakern._contract.backend import DeclinedError
 from portakern._contract.calls import AttentionCall, KeyValues, Results
 from portakern._contract.dtypes import Array
-from portakern._contract.fields import replace
+from portakern._contract.fields import arrays_of, replace
 from portakern._contract.lse import is_coarse
-from portakern._dispatch import load
+from portakern._dispatch import supports
 from portakern._libraries.batching import run_on_host
 from portakern._libraries.dask.graph import Again, Graph
 from portakern._libraries.dask.grid import Block
@@ -20,17 +19,10 @@ from portakern._libraries.dask.merge import join
 from portakern._libraries.dask.ordering import Pairs
 
 
-def _gives_rest(backend: str | None, operation: str) -> bool:
-    try:
-        return "return_rest" in load(backend or "numba").OPERATIONS[operation].fields
-    except (DeclinedError, KeyError):
-        return False  # Running the call reports it.
-
-
 def attend_exactly(call: AttentionCall, backend: str | None) -> Results:
     """Give ``(out, lse, rest)``. Array code finds a rest that the back end cannot."""
     exact = call._replace(return_rest=True)
-    if _gives_rest(backend, call.name):
+    if supports(backend or "numba", call.name, "return_rest"):
         return run_on_host(exact, backend)
     out, lse = run_on_host(call, backend)
     if is_coarse(np, lse).any():
@@ -41,13 +33,13 @@ def attend_exactly(call: AttentionCall, backend: str | None) -> Results:
 def sum_pairs(
     graph: Graph,
     parts: Mapping[tuple[Block, int], Any],
-    keys_pass: bool,
+    remade: Collection[str],
     backend: str | None,
 ) -> tuple[Pairs, Mapping[Block, TaskRef]]:
     """Add tasks that give ``(_, lse, rest)`` for each pair, and for each block.
 
     Blocks that meet one chunk of keys are left out. For parts that have an ``lse``, the
-    tasks give None unless it is coarse. `keys_pass` says that keys must not wait.
+    tasks give None unless it is coarse. They make the `remade` fields' chunks again.
     """
     numbers = defaultdict(list)
     for block, keys in parts:
@@ -60,9 +52,9 @@ def sum_pairs(
             part = parts[block, keys]
             scoring = part.scoring._replace(dropout=None, seed=None)
             scoring = scoring._replace(seeds=None, batch_rows=None)
-            large = {"mask": scoring.mask, "bias": scoring.bias}
-            large |= {"k": part.kv.k} if keys_pass else {}
-            again = {n: graph.again(x) for n, x in large.items() if x is not None}
+            again = {
+                n: graph.again(x) for n, x in arrays_of(part).items() if n in remade
+            }
             call = AttentionCall(part.q, KeyValues(part.kv.k), scoring, return_lse=True)
             given = getattr(part, "lse", None)
             own[block, keys] = graph.task(

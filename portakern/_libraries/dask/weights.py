@@ -8,7 +8,6 @@ from portakern._libraries.batching import run_on_host
 from portakern._libraries.dask.graph import Graph, Output
 from portakern._libraries.dask.grid import plan_grid, shape_of
 from portakern._libraries.dask.merge import with_sinks
-from portakern._libraries.dask.ordering import keys_pass
 from portakern._libraries.dask.pairs import check_chunks, cut_pairs
 from portakern._libraries.dask.sums import share, sum_pairs
 from portakern._libraries.numpy import numpy_dtype
@@ -20,14 +19,17 @@ def build(call: WeightsCall, backend: str | None) -> Results:
     check_chunks("the weights", axes)
     graph = Graph(call.name, call, backend)
     parts = cut_pairs(graph, grid, call)
-    own, totals = sum_pairs(graph, parts, keys_pass(call, 0), backend)
-    pairs = {
-        pair: graph.task(
-            "kernel", _weigh, x, own.get(pair), totals.get(pair[0]), backend
-        )
-        for pair, x in parts.items()
-    }
-    dtype, results = dtype_name(call.q), {}
+    own, totals = sum_pairs(graph, parts, (), backend)
+    dtype, pairs = dtype_name(call.q), {}
+    for pair, part in parts.items():
+        if pair not in own:
+            pairs[pair] = graph.task("kernel", run_on_host, part, backend)
+            continue
+        # This task does not wait for the sums, so its keys need not either.
+        alone = graph.task("kernel", _weigh_alone, part, backend)
+        sums = own[pair], totals[pair[0]], part.sinks
+        pairs[pair] = graph.task("scale", _scale, alone, *sums, dtype)
+    results = {}
     for block in grid.blocks():
         for keys in range(len(grid.keys) - 1):
             index = *block.q_index, keys
@@ -37,17 +39,18 @@ def build(call: WeightsCall, backend: str | None) -> Results:
     return graph.arrays(Output("weights", results, axes, (), dtype))
 
 
-def _weigh(
-    call: WeightsCall, own: Results | None, total: Results, backend: str | None
-) -> Results:
-    if own is None:
-        return run_on_host(call, backend)
+def _weigh_alone(call: WeightsCall, backend: str | None) -> Array:
     wide = call._replace(q=call.q.astype(acc_dtype(call.q), copy=False), sinks=None)
-    (weights,) = run_on_host(wide, backend)
-    factors: Array = share(own, *with_sinks(total, call.sinks)[1:])[..., None]
+    return run_on_host(wide, backend)[0]
+
+
+def _scale(
+    weights: Array, own: Results, total: Results, sinks: Array | None, dtype: str
+) -> Results:
+    factors: Array = share(own, *with_sinks(total, sinks)[1:])[..., None]
     # A hidden key has no weight even in a row of NaN.
     weights = np.where(weights == 0, weights, weights * factors)
-    return (weights.astype(call.q.dtype, copy=False),)
+    return (weights.astype(numpy_dtype(dtype), copy=False),)
 
 
 def _hidden(shape: tuple[int, ...], dtype: str) -> Results:

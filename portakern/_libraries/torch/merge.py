@@ -1,4 +1,4 @@
-"""``merge_attention`` under autograd, which then saves nothing but the parts."""
+"""``merge_attention`` under autograd, which then saves only the parts."""
 
 from typing import Any
 
@@ -20,7 +20,8 @@ def recorded_merge(outs: Results, lses: Results, sinks: Array | None) -> Results
 
 
 def _record(tensors: Results) -> Any:
-    return _Merge.apply(*map(_safe_to_save, tensors))  # type: ignore[no-untyped-call]
+    # It saves copies, because a running merge overwrites its parts.
+    return _Merge.apply(*[x.clone() for x in tensors])  # type: ignore[no-untyped-call]
 
 
 # The operator only hides `_Merge` from Dynamo, which would cut its second derivatives.
@@ -29,12 +30,8 @@ torch.library.define("portakern::merge", "(Tensor[] tensors) -> (Tensor, Tensor)
 torch.library.impl("portakern::merge", "CompositeImplicitAutograd", _record)
 
 
-def _safe_to_save(tensor: Array) -> Array:
-    """Copy a buffer, such as ``out=`` has filled: the next part may overwrite it."""
-    return tensor.clone() if tensor.is_inference() or tensor._version else tensor
-
-
-def _sorted(tensors: Results) -> tuple[Results, Results, Array | None]:
+def _unflatten(tensors: Results) -> tuple[Results, Results, Array | None]:
+    """Part a list of outs, as many lses, and perhaps sinks."""
     count = len(tensors) // 2
     sinks = tensors[-1] if len(tensors) % 2 else None
     return tensors[:count], tensors[count : 2 * count], sinks
@@ -45,14 +42,14 @@ class _Merge(torch.autograd.Function):
     def forward(ctx: Any, *tensors: Array) -> Results:
         ctx.set_materialize_grads(False)  # Its zeros would not mix with a subclass.
         ctx.save_for_backward(*tensors)
-        out, lse = merge(xp, *_sorted(tensors))
+        out, lse = merge(xp, *_unflatten(tensors))
         return out, lse.clone()  # Autograd forbids writing to a result that is a view.
 
     @staticmethod
     def backward(ctx: Any, dout: Array, dlse: Array) -> Results:
         # Their storage may have been freed since.
         saved = tuple([_TENSORS.accept("a saved tensor", x) for x in ctx.saved_tensors])
-        outs, lses, sinks = _sorted(saved)
+        outs, lses, sinks = _unflatten(saved)
         dout = torch.zeros_like(outs[0]) if dout is None else dout.to_dense()
         dlse = torch.zeros_like(lses[0]) if dlse is None else dlse.to_dense()
         return of_merge(xp, outs, lses, sinks, (dout, dlse))

@@ -170,3 +170,24 @@ def test_one_key_that_takes_all_the_weight_of_a_single_query(rng):
     saved = pk.attention(q, k, v, return_lse=True, **options)
     *_, dv = pk.attention_backward(dout, q, k, v, *saved, **options)
     np.testing.assert_allclose(dv.compute().sum(1), arrays[0][:, 0], 1e-5)
+
+
+def test_chunks_that_differ_each_time_they_are_made(rng):
+    """Only a row whose lse is coarse may depend on a chunk that was made again."""
+
+    def draw(chunk):
+        mask = np.random.default_rng().standard_normal(chunk.shape, np.float32)
+        mask[0] = -1e9
+        return mask
+
+    dout, q, k, v = rng.standard_normal((4, 2, 8, 8), np.float32)
+    mask = da.zeros((8, 8), chunks=(8, 4)).map_blocks(draw, meta=q[0, :0, :0])
+    inputs = [da.from_array(x, chunks=(2, -1 if x is q else 4, 8)) for x in (q, k, v)]
+    saved = pk.attention(*inputs, mask=mask, return_lse=True)
+    dq = pk.attention_backward(da.from_array(dout), *inputs, *saved, mask=mask)[0]
+    weights = pk.attention_weights(*inputs[:2], mask=mask)
+    dq, weights, mask = dask.compute(dq, weights, mask)
+    expected = oracle.attention_backward(dout, q, k, v, mask=mask)[0]
+    np.testing.assert_allclose(dq[:, 1:], expected[:, 1:], atol=1e-5)
+    expected = oracle.attention_weights(q, k, mask=mask)
+    np.testing.assert_allclose(weights[:, 1:], expected[:, 1:], atol=1e-5)
