@@ -72,14 +72,15 @@ class Pullback(NamedTuple):
             return arrays, ()
         if rule.linear:
             return {n: x for n, x in arrays.items() if n not in rule.fields}, ()
-        # Programs that learn a mask may overwrite the results, so those are made again.
-        is_unsafe = "mask" in self.wanted and self.library.saves_inputs
-        return arrays, () if is_unsafe else results
+        return arrays, results
 
     def __call__(
         self, arrays: Mapping[str, Array], results: Results, douts: Results
     ) -> dict[str, Array]:
-        """Return the wanted gradients, given what `to_save` picked."""
+        """Return the wanted gradients, given what `to_save` picked.
+
+        Results that it picked and that are left out are made again.
+        """
         call = replace(self.blank, **arrays)
         if (rule := self._rule(call)) is not None:
             if not (results or rule.linear):

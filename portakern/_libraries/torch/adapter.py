@@ -142,6 +142,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     wanted = tuple(name for name, tensor in arrays.items() if tensor.requires_grad)
     ctx.pullback = Pullback(LIBRARY, _vjp, backend, blank, wanted)
     arrays, results = ctx.pullback.to_save(arrays, output)
+    # Programs that learn a mask may overwrite the results.
+    ctx.saves_copies = "mask" in wanted
+    if ctx.saves_copies:
+        results = [x.detach().clone() for x in results]
     ctx.saved_names = list(arrays)
     ctx.no_gradients = [None if numbers else [] for numbers in (ints, floats)]
     ctx.save_for_backward(*arrays.values(), *results)
@@ -152,8 +156,11 @@ def _backward(ctx: Any, douts: list[torch.Tensor]) -> tuple[Any, ...]:
     saved = [LIBRARY.accept("a saved tensor", x) for x in ctx.saved_tensors]
     douts = [LIBRARY.accept("a gradient", dout.to_dense()) for dout in douts]
     arrays = dict(zip(ctx.saved_names, saved, strict=False))
+    results = saved[len(arrays) :]
+    if ctx.saves_copies and torch.is_grad_enabled():
+        results = []  # A second derivative cannot pass through copies.
     with without_autocast(douts[0]):
-        gradients = ctx.pullback(arrays, saved[len(arrays) :], douts)
+        gradients = ctx.pullback(arrays, results, douts)
     return [gradients.get(name) for name in ctx.names], *ctx.no_gradients, None, None
 
 

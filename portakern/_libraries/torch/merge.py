@@ -8,10 +8,7 @@ import torch
 from portakern._contract.calls import Results
 from portakern._contract.dtypes import Array
 from portakern._libraries.formulas import of_merge
-from portakern._libraries.torch.eager import EagerTorch
 from portakern._portable.softmax import merge
-
-_TENSORS = EagerTorch(xp)
 
 
 def recorded_merge(outs: Results, lses: Results, sinks: Array | None) -> Results:
@@ -47,9 +44,7 @@ class _Merge(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Array, dlse: Array) -> Results:
-        # Their storage may have been freed since.
-        saved = tuple([_TENSORS.accept("a saved tensor", x) for x in ctx.saved_tensors])
-        outs, lses, sinks = _unflatten(saved)
+        outs, lses, sinks = _unflatten(ctx.saved_tensors)
         dout = torch.zeros_like(outs[0]) if dout is None else dout.to_dense()
         dlse = torch.zeros_like(lses[0]) if dlse is None else dlse.to_dense()
         return of_merge(xp, outs, lses, sinks, (dout, dlse))

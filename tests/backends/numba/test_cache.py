@@ -170,6 +170,7 @@ def test_new_shapes_strides_and_options_compile_nothing(rng, monkeypatch):
 
     for shape in (cases.SMALL, Shape((1,), 1, 1, 1, 2000)):
         call_everything(shape, np.copy, "plain")
+        call_everything(shape, np.copy, "softcap")  # One extra builds them all.
     loaded = []
     monkeypatch.setattr(loading, "_load", lambda *key: loaded.append(key))
     for size, view in enumerate(cases.VIEWS.values(), 1):

@@ -99,10 +99,10 @@ def test_a_window_keeps_the_keys_inside_it():
     assert cache.peak(pk.attention(q, *cache.arrays, window=(24, 24))) <= 2 * 7
 
 
-def test_keys_that_two_passes_need_are_loaded_twice_instead_of_kept():
+def test_keys_do_not_wait_for_the_softmaxs_sums():
     cache, q = Cache(1, 160), da.ones((1, 4, 4), dtype="f4", chunks=(1, 2, 4))
     weights = [pk.attention_weights(q[:, :2], k).sum() for k in cache.arrays]
-    assert cache.peak(weights, loads=2) <= 4
+    assert cache.peak(weights, loads=1) <= 4
 
     cache = Cache(1, 160)  # Each of two chunks of queries loads k once more.
     options = {"bias": np.float32([-1e9]), "backend": "numba"}
