@@ -12,6 +12,7 @@ from tests.support.cases import Shape
 from tests.support.targets import Target
 
 NUMBA = Target("numba", "numba", np.asarray, np.asarray)
+ROPE_KEY = "rope.rotate", "float32", "float32", "plain"  # What `check_rope` loads.
 
 
 def prepare(call):

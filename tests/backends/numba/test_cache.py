@@ -12,7 +12,7 @@ import portakern as pk
 import portakern_numba
 from portakern import _contract
 from portakern_numba.runtime import cache, loading
-from tests.backends.numba.calls import NUMBA
+from tests.backends.numba.calls import NUMBA, ROPE_KEY
 from tests.support import cases, checks
 from tests.support.cases import Shape
 
@@ -34,7 +34,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def good_code():
-    keys = [("sharing",), ("rope.rotate", "float32", "float32")]
+    keys = [("sharing",), ROPE_KEY]
     builders = {"-".join(key): partial(loading._compile, *key) for key in keys}
     return {name: cache.cached(name, build) for name, build in builders.items()}
 

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from portakern_numba.runtime import cache, loading
+from tests.backends.numba.calls import ROPE_KEY
 from tests.backends.numba.moments import FORK_MOMENTS, MOMENTS
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
@@ -14,10 +15,10 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
 @pytest.fixture
 def run(python, tmp_path, monkeypatch):
     """Call a function of `moments`, which has only the small `sharing` to compile."""
-    key = "rope.rotate", "float32", "float32"
-    code = cache.cached("-".join(key), partial(loading._compile, *key))
+    name = "-".join(ROPE_KEY)
+    code = cache.cached(name, partial(loading._compile, *ROPE_KEY))
     monkeypatch.setenv("PORTAKERN_CACHE_DIR", str(tmp_path))
-    cache.cached("-".join(key), lambda: code)
+    cache.cached(name, lambda: code)
     return lambda call: python(f"from tests.backends.numba.moments import *; {call}")
 
 
