@@ -47,4 +47,6 @@ DTYPES = "bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"
 
 def describe() -> str:
     require_host()
-    return f"{TARGET.cpu}, {TARGET.registers.name} vectors, {get_num_threads()} threads"
+    pairs = f", {TARGET.pair_product} for bfloat16" if TARGET.pair_product else ""
+    vectors = f"{TARGET.registers.name} vectors{pairs}"
+    return f"{TARGET.cpu}, {vectors}, {get_num_threads()} threads"

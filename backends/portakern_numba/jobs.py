@@ -142,6 +142,8 @@ class AttentionScratch(NamedTuple):
     alibi: Floats = 0
     draws: Floats = 0
     counters: Words = 0
+    pairs: Floats = 0
+    paired: Words = 0
 
 
 class MergeJob(NamedTuple):
@@ -219,6 +221,8 @@ class BackwardScratch(NamedTuple):
     alibi: Floats
     draws: Floats
     counters: Words
+    pairs: Floats = 0
+    paired: Words = 0
 
 
 class IndexerJob(NamedTuple):

@@ -20,6 +20,7 @@ REGISTERS = {
     "avx2": Registers("avx2", 32, 16),
     "avx512": Registers("avx512", 64, 32),
 }
+_BFLOAT16_SETTINGS = ["on", "off", "emulated"]
 
 
 class Target(NamedTuple):
@@ -27,6 +28,7 @@ class Target(NamedTuple):
     cpu: str
     features: str
     registers: Registers
+    pair_product: str | None  # what multiplies bfloat16, if it is not widened first
 
     @property
     def is_arm(self) -> bool:
@@ -39,6 +41,10 @@ class Target(NamedTuple):
     @property
     def converts_float16(self) -> bool:
         return self.is_arm or "+f16c" in self.features.split(",")
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return ("+bf16" if self.is_arm else "+avx512bf16") in self.features.split(",")
 
     @property
     def panel_vectors(self) -> int:
@@ -69,7 +75,26 @@ def detect() -> Target:
         raise DeclinedError(
             f"PORTAKERN_VECTORS must be one of {list(REGISTERS)}, got {name!r}"
         )
-    return Target(triple, cpu, features, REGISTERS[name])
+    target = Target(triple, cpu, features, REGISTERS[name], None)
+    return target._replace(pair_product=_pair_product(target))
+
+
+def _pair_product(target: Target) -> str | None:
+    # Only AMD has SSE4a. Intel's vdpbf16ps is slower than its FMAs, and Arm's bfmmla
+    # has not been timed.
+    default = "on" if "+sse4a" in target.features.split(",") else "off"
+    setting = os.environ.get("PORTAKERN_BFLOAT16") or default
+    if setting not in _BFLOAT16_SETTINGS:
+        raise DeclinedError(
+            f"PORTAKERN_BFLOAT16 must be one of {_BFLOAT16_SETTINGS}, got {setting!r}"
+        )
+    if setting == "emulated":
+        return setting
+    registers, instruction = (
+        ("neon", "bfmmla") if target.is_arm else ("avx512", "vdpbf16ps")
+    )
+    is_available = target.has_bfloat16 and target.registers.name == registers
+    return instruction if setting == "on" and is_available else None
 
 
 def _host_features() -> str:

@@ -1,4 +1,4 @@
-"""Attention in PyTorch, ONNX Runtime and NumPy."""
+"""Attention in PyTorch, ONNX Runtime, OpenVINO and NumPy."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from benches.harness.workload import Array, Inputs, Workload
-from benches.peers import onnx_runtime
+from benches.peers import onnx_runtime, open_vino
 from benches.peers.base import Peer, to_numpy, to_torch
 from benches.peers.blocked_numpy import blocked_attention
 from benches.peers.onnx_runtime import MICROSOFT, merge_heads, operator, split_heads
@@ -26,6 +26,8 @@ def peers(work: Workload, inputs: Inputs) -> dict[str, Peer]:
         found["PyTorch"] = _pytorch(work, inputs, widen=False)
         if work.is_half:
             found["PyTorch via float32"] = _pytorch(work, inputs, widen=True)
+        if work.dtype == "bfloat16" and open_vino.has_bfloat16():
+            found["OpenVINO"] = _open_vino(work, inputs)
     if work.dtype not in onnx_runtime.DTYPES:
         return found
     found["ONNX Runtime Attention"] = _onnx_attention(work, inputs)
@@ -93,6 +95,13 @@ def _pytorch(work: Workload, inputs: Inputs, widen: bool) -> Peer:
         return attend(q.float(), k.float(), v.float()).to(q.dtype)
 
     return Peer(widened if widen else partial(attend, q, k, v), _unfolder(inputs))
+
+
+def _open_vino(work: Workload, inputs: Inputs) -> Peer:
+    q, bias, causal = _lower(work, inputs)
+    repeats = q.shape[1] // work.kv_heads
+    k, v = (inputs[name].repeat(repeats, axis=1) for name in "kv")
+    return Peer(open_vino.attention(q, k, v, bias, causal), _unfolder(inputs))
 
 
 def _onnx_attention(work: Workload, inputs: Inputs) -> Peer:

@@ -17,8 +17,16 @@ from portakern_numba.kernels.blocks import (
     padded_rows,
     part_of,
 )
-from portakern_numba.kernels.dropout import draw, drop
+from portakern_numba.kernels.dropout import draw, drop, kept_factor
 from portakern_numba.kernels.key_range import seen_by_any
+from portakern_numba.kernels.operands import (
+    begin_tile,
+    by_channel,
+    early_factor,
+    operand,
+    pack_rows,
+    stage_left,
+)
 from portakern_numba.kernels.rows import holds_vectors, stage_rows, write_rows
 from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.softmax import (
@@ -43,8 +51,9 @@ from portakern_numba.simd import (
     cancelled,
     doubled,
     inline,
+    stored_pointer,
 )
-from portakern_numba.simd.matrices import Columns, Matrix, Rows
+from portakern_numba.simd.matrices import Matrix, Rows
 from portakern_numba.simd.prefetching import Upcoming
 
 
@@ -99,7 +108,9 @@ def _begin(job: AttentionJob, scratch: AttentionScratch, block: Block) -> None:
         if not holds_vectors(q, queries.data):
             stage_rows(staging, q, addresses, panel.rows)
         transpose(queries, padded_rows(scratch, panel.rows), panel.rows, q.width)
-        scale(doubled(queries.data), q.width * width, job.scoring.scale)
+        factor = early_factor(scratch, job.scoring.scale)
+        scale(doubled(queries.data), q.width * width, factor)
+        pack_rows(scratch, queries, q.width, panel.rows)
         result = panel_at(scratch.result, row, tiling.value_pitch)
         fill(doubled(result.data), job.kv.v.width * width, 0.0)
 
@@ -112,7 +123,7 @@ def _finish(job: AttentionJob, scratch: AttentionScratch, block: Block) -> None:
     finish_softmax(job, scratch, block)
     for row in range(0, block.rows, width):
         panel, result = part_of(block, row, width), panel_at(scratch.result, row, pitch)
-        normalise_panel(result, scratch, panel, out.width)
+        normalise_panel(result, scratch, panel, out.width, kept_factor(1.0, job))
         list_rows(addresses, out, panel, 0)
         if holds_vectors(out, result.data):
             transpose(padded_rows(scratch, panel.rows), result, out.width, panel.rows)
@@ -147,16 +158,12 @@ def _attend_tile(
     upcoming: _Tile,
 ) -> None:
     tiling, width = job.tiling, panel_width(scratch.queries)
+    begin_tile(scratch)
     if not job.in_place:
-        stage_rows(
-            Matrix(scratch.keys, tiling.key_pitch), job.kv.k, tile.key_rows, tile.keys
-        )
-        stage_rows(
-            Matrix(scratch.values, tiling.value_pitch),
-            job.kv.v,
-            tile.value_rows,
-            tile.keys,
-        )
+        copies = Matrix(scratch.keys, tiling.key_pitch)
+        stage_left(scratch, copies, job.kv.k, tile.key_rows, tile.keys)
+        copies = Matrix(scratch.values, tiling.value_pitch)
+        stage_left(scratch, copies, job.kv.v, tile.value_rows, tile.keys)
     # The first panel prefetches the rows of k and v that are read next. In a head's
     # last tile, the second prefetches those of q and out.
     is_last = upcoming.first <= tile.first or upcoming.keys == 0
@@ -202,16 +209,20 @@ def _attend_panel(
 
     keys = Rows(scores.data, tile.key_rows + skipped)
     shape = count, job.q.width, panel.rows
-    prefetching_product(scores, keys, queries, shape, False, ahead[0])
+    scaled = operand(scratch, queries, job.scoring.scale)
+    prefetching_product(scores, keys, scaled, shape, False, ahead[0])
     value_rows = tile.value_rows + skipped
     if to_logits(scores, job, scratch, region, addends, Matrix(scores.data, 0)):
         finite = finite or is_finite(
-            Rows(scores.data, tile.value_rows), tile.keys, value_dim
+            Rows(stored_pointer(scratch), tile.value_rows), tile.keys, value_dim
         )
         if not finite:
             value_rows = only_seen(scratch, value_rows, scores, region)
     weigh_panel(scores, result, scratch, panel, count, value_dim)
-    drop(scores, job, draw(scores, job, scratch, region), region)
-    values, shape = Columns(scores.data, value_rows), (value_dim, count, panel.rows)
-    prefetching_product(result, values, scores, shape, True, ahead[1])
+    # The kept weights are scaled at the end, since only a 1 survives rounding.
+    drop(scores, job, draw(scores, job, scratch, region), region, 1.0)
+    pack_rows(scratch, scores, count, panel.rows)
+    values = by_channel(scratch, value_rows, count, value_dim, job.tiling.value_pitch)
+    weights, shape = operand(scratch, scores, 1.0), (value_dim, count, panel.rows)
+    prefetching_product(result, values, weights, shape, True, ahead[1])
     return finite

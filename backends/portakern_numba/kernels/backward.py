@@ -19,14 +19,24 @@ from portakern_numba.kernels.blocks import (
     list_keys,
     list_rows,
     listed,
-    pack_panels,
     part_of,
     read_block,
 )
 from portakern_numba.kernels.dbias import add_to_dbias
-from portakern_numba.kernels.dropout import draw, drop
+from portakern_numba.kernels.dropout import draw, drop, kept_factor
 from portakern_numba.kernels.key_range import find_ranges, seen_by_any
-from portakern_numba.kernels.rows import locate, stage_rows, write_rows
+from portakern_numba.kernels.operands import (
+    begin_tile,
+    by_channel,
+    early_factor,
+    operand,
+    pack_columns,
+    pack_rows,
+    packed_copy,
+    packed_row,
+    stage_left,
+)
+from portakern_numba.kernels.rows import locate, write_rows
 from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.tile import (
     cut,
@@ -54,8 +64,9 @@ from portakern_numba.simd import (
     select,
     splat,
     store,
+    stored_pointer,
 )
-from portakern_numba.simd.matrices import Columns, Matrix, Rows
+from portakern_numba.simd.matrices import Matrix, Rows
 
 
 def differentiate(job: BackwardJob, scratch: BackwardScratch, task: int) -> None:
@@ -109,10 +120,12 @@ def _begin_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> bo
     tiling, addresses = job.tiling, scratch.addresses
     queries = Matrix(scratch.query_rows, tiling.key_pitch)
     douts = Matrix(scratch.dout_rows, tiling.value_pitch)
-    read_block(queries, job.q, block, addresses, job.scoring.scale)
+    read_block(
+        queries, job.q, block, addresses, early_factor(scratch, job.scoring.scale)
+    )
     read_block(douts, job.dout, block, addresses, 1.0)
-    pack_panels(scratch.queries, queries, block, job.q.width)
-    pack_panels(scratch.douts, douts, block, job.kv.v.width)
+    _pack_panels(scratch.queries, queries, scratch, block, job.q.width)
+    _pack_panels(scratch.douts, douts, scratch, block, job.kv.v.width)
     padded = block.rows + -block.rows % panel_width(scratch.queries)
     fill(scratch.dqueries, padded * tiling.key_pitch, 0.0)
     fill(scratch.seeing, padded, 0.0)
@@ -129,10 +142,25 @@ def _begin_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> bo
             for at in range(0, job.kv.v.width, lanes(out)):
                 dots = fma(load(out + at), load(dout + at), dots)
             scratch.delta[first + row] = lane_sum(dots) - scratch.delta[first + row]
-    return not (
+    tainted = not (
         is_finite(listed(addresses, queries, block.rows), block.rows, job.q.width)
         and is_finite(listed(addresses, douts, block.rows), block.rows, job.kv.v.width)
     )
+    pack_rows(scratch, queries, block.rows, job.q.width)
+    pack_rows(scratch, douts, block.rows, job.kv.v.width)
+    return tainted
+
+
+@routine
+def _pack_panels(
+    panels: Pointer, source: Matrix, scratch: BackwardScratch, block: Block, width: int
+) -> None:
+    """Turn a block's rows into columns of panels: one row to each lane."""
+    for row in range(0, block.rows, panel_width(panels)):
+        rows = min(panel_width(panels), block.rows - row)
+        panel = panel_at(panels, row, source.pitch)
+        transpose(panel, cut(source, row, 0), rows, width)
+        pack_rows(scratch, panel, width, rows)
 
 
 @inline
@@ -157,8 +185,9 @@ def _differentiate_tile(
     values = Matrix(scratch.values, tiling.value_pitch)
     list_keys(scratch.key_rows, job.kv.k, block, first, count)
     list_keys(scratch.value_rows, job.kv.v, block, first, count)
-    stage_rows(keys, job.kv.k, scratch.key_rows, count)
-    stage_rows(values, job.kv.v, scratch.value_rows, count)
+    stage_left(scratch, keys, job.kv.k, scratch.key_rows, count)
+    stage_left(scratch, values, job.kv.v, scratch.value_rows, count)
+    begin_tile(scratch)
 
     finite = False  # The keys are known to be.
 
@@ -171,10 +200,12 @@ def _differentiate_tile(
     if low >= high:
         return
     seeing = part_of(block, low, high - low)
-    queries = cut(Matrix(scratch.query_rows, tiling.key_pitch), low, 0)
-    douts = cut(Matrix(scratch.dout_rows, tiling.value_pitch), low, 0)
+    # Tainted rows are read anew for each tile, and so begin at the top.
+    top, scale = 0 if tainted else packed_row(scratch, low), job.scoring.scale
+    queries = cut(Matrix(scratch.query_rows, tiling.key_pitch), top, 0)
+    douts = cut(Matrix(scratch.dout_rows, tiling.value_pitch), top, 0)
     if tainted:
-        _read_seeing(queries, job.q, scratch, seeing, job.scoring.scale)
+        _read_seeing(queries, job.q, scratch, seeing, early_factor(scratch, scale))
         _read_seeing(douts, job.dout, scratch, seeing, 1.0)
     weights = Matrix(scratch.weights + low, job.block_pitch)
     dscores = Matrix(scratch.dscores + low, job.block_pitch)
@@ -182,8 +213,12 @@ def _differentiate_tile(
         _key_sums(job.dk, scratch, block, first),
         _key_sums(job.dv, scratch, block, first),
     )
-    product(dv, weights, douts, (count, seeing.rows, job.kv.v.width), True)
-    product(dk, dscores, queries, (count, seeing.rows, job.kv.k.width), True)
+    pack_columns(scratch, weights, count, seeing.rows)
+    shape = count, seeing.rows, job.kv.v.width
+    product(dv, weights, operand(scratch, douts, 1.0), shape, True)
+    pack_columns(scratch, dscores, count, seeing.rows)
+    shape = count, seeing.rows, job.kv.k.width
+    product(dk, dscores, operand(scratch, queries, scale), shape, True)
 
 
 @inline
@@ -221,25 +256,28 @@ def _differentiate_panel(
         Rows(weights.data, scratch.value_rows + skipped),
     )
     queries = panel_at(scratch.queries, panel.scratch_row, tiling.key_pitch)
-    product(weights, keys, queries, (count, job.q.width, panel.rows), False)
+    scaled = operand(scratch, queries, job.scoring.scale)
+    product(weights, keys, scaled, (count, job.q.width, panel.rows), False)
     cap_gradients = Matrix(scratch.cap_gradients, panel_width(scratch.cap_gradients))
     if to_logits(weights, job, scratch, region, addends, cap_gradients):
-        every = Rows(weights.data, scratch.key_rows)
+        every = Rows(stored_pointer(scratch), scratch.key_rows)
         finite = finite or is_finite(every, tile[1] - tile[0], job.kv.k.width)
         if not finite:
             key_rows = only_seen(scratch, key_rows, weights, region)
 
     douts = panel_at(scratch.douts, panel.scratch_row, tiling.value_pitch)
-    product(dscores, values, douts, (count, job.kv.v.width, panel.rows), False)
-    draws = draw(weights, job, scratch, region)
-    drop(dscores, job, draws, region)
+    shape = count, job.kv.v.width, panel.rows
+    product(dscores, values, operand(scratch, douts, 1.0), shape, False)
+    draws, factor = draw(weights, job, scratch, region), kept_factor(1.0, job)
+    drop(dscores, job, draws, region, factor)
     _through_softmax(weights, dscores, scratch, panel, count)
-    drop(weights, job, draws, region)
+    drop(weights, job, draws, region, factor)
     add_to_dbias(dscores, job, scratch, region)
     _through_cap(dscores, job, cap_gradients, region)
     dqueries = panel_at(scratch.dqueries, panel.scratch_row, tiling.key_pitch)
-    by_channel = Columns(weights.data, key_rows)
-    product(dqueries, by_channel, dscores, (job.kv.k.width, count, panel.rows), True)
+    channels = by_channel(scratch, key_rows, count, job.q.width, tiling.key_pitch)
+    packed = packed_copy(scratch, dscores, count, panel.rows)
+    product(dqueries, channels, packed, (job.q.width, count, panel.rows), True)
     return True, finite
 
 
@@ -296,6 +334,7 @@ def _read_seeing(
     for row in range(block.rows):
         if not scratch.seeing[block.scratch_row + row]:
             fill(cut(target, row, 0).data, tensor.width, 0.0)
+    pack_rows(scratch, target, block.rows, tensor.width)
 
 
 @routine

@@ -7,7 +7,7 @@ group share each read of their keys, and neighbouring rows see nearly the same k
 from typing import Any, NamedTuple
 
 from portakern_numba.kernels.rows import locate, read_rows
-from portakern_numba.kernels.tile import panel_at, panel_width, scale, transpose
+from portakern_numba.kernels.tile import scale
 from portakern_numba.simd import (
     STEPS,
     Pointer,
@@ -113,17 +113,6 @@ def read_block(
     read_rows(target, tensor, addresses, block.rows, tensor.width)
     for row in range(block.rows):
         scale(target.data + row * target.pitch, tensor.width, factor)
-
-
-@routine
-def pack_panels(panels: Pointer, source: Matrix, block: Block, width: int) -> None:
-    """Turn a block's rows into columns of panels: one row to each lane."""
-    for row in range(0, block.rows, panel_width(panels)):
-        panel = part_of(block, row, panel_width(panels))
-        rows = Matrix(source.data + row * source.pitch, source.pitch)
-        transpose(
-            panel_at(panels, panel.scratch_row, source.pitch), rows, panel.rows, width
-        )
 
 
 @inline

@@ -41,10 +41,17 @@ def draw(scores: Matrix, job: Any, scratch: Any, region: Region) -> Matrix:
 
 
 @extra
-def drop(pairs: Matrix, job: Any, draws: Matrix, region: Region) -> None:
-    """Apply dropout to a region's weights, or to their gradients."""
-    threshold, factor = job.dropping.threshold, job.dropping.factor
-    if not factor:
+def kept_factor(usual: float, job: Any) -> float:
+    """Return what dropout multiplies the kept weights by, or else `usual`."""
+    factor: float = job.dropping.factor
+    return factor if factor else usual
+
+
+@extra
+def drop(pairs: Matrix, job: Any, draws: Matrix, region: Region, factor: float) -> None:
+    """Zero the dropped among a region's weights or gradients, and scale the rest."""
+    threshold = job.dropping.threshold
+    if not job.dropping.factor:
         return
     for lane in range(0, region.block.rows, lanes(doubled(pairs.data))):
         for key in range(region.keys):

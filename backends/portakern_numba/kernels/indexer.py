@@ -6,6 +6,7 @@ The sum over heads then runs down the columns, and needs no shuffles.
 from portakern_numba.jobs import IndexerJob, ScoreScratch
 from portakern_numba.kernels.blocks import Block, list_keys, list_rows, part_of
 from portakern_numba.kernels.key_range import find_ranges, seen_by_any, share_of
+from portakern_numba.kernels.operands import operand, pack_columns, pack_rows
 from portakern_numba.kernels.rows import locate, read_rows
 from portakern_numba.kernels.tile import (
     cut,
@@ -53,6 +54,7 @@ def score(job: IndexerJob, scratch: ScoreScratch, task: int) -> None:
     rows, head_dim = Matrix(scratch.queries, job.pitch), job.q.width
     list_rows(scratch.addresses, job.q, block, 0)
     read_rows(rows, job.q, scratch.addresses, block.rows, head_dim)
+    pack_columns(scratch, rows, block.rows, head_dim)
     list_rows(scratch.addresses, job.weights, block, 0)
     weights = Matrix(scratch.weights, lanes(scratch.weights))
     read_rows(weights, job.weights, scratch.addresses, block.rows, 1)
@@ -67,14 +69,15 @@ def score(job: IndexerJob, scratch: ScoreScratch, task: int) -> None:
         key_count = min(width, stop - first)
         read_rows(staged, job.kv.k, scratch.addresses, key_count, head_dim)
         transpose(keys, staged, key_count, head_dim)
+        pack_rows(scratch, keys, head_dim, key_count)
         list_keys(scratch.addresses, job.kv.k, block, first + width, width)
         ahead = min(width, stop - first - width)
         for query in range(0, count, job.queries_at_once):
             some = part_of(queries, query, job.queries_at_once)
             shape = some.rows * group, head_dim, key_count
             upcoming = rows_of(job.kv.k, scratch.addresses, 0 if query else ahead)
-            heads = cut(rows, query * group, 0)
-            prefetching_product(products, heads, keys, shape, False, upcoming)
+            heads, packed = cut(rows, query * group, 0), operand(scratch, keys, 1.0)
+            prefetching_product(products, heads, packed, shape, False, upcoming)
             for n in range(some.rows):
                 scores = doubled(
                     rebase(keys.data, locate(job.workspace, unit, query + n, first))

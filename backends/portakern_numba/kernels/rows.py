@@ -16,6 +16,7 @@ from portakern_numba.simd import (
     Tensor,
     address_of,
     as_dtype,
+    copy,
     doubled,
     inline,
     itemsize,
@@ -103,9 +104,9 @@ def _read(like: Pointer, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
             upcoming = rebase(like, addresses[min(row + _ROWS_AHEAD, rows - 1)])
             for at in range(0, whole, lanes(doubled(like))):
                 prefetch(upcoming + at)
-                store(doubled(into + at), load(doubled(source + at)))
+                copy(doubled(into + at), doubled(source + at))
             for at in range(whole, width, lanes(like)):
-                store(into + at, load(source + at, width - at))
+                copy(into + at, source + at, width - at)
         else:
             for at in range(0, width, lanes(like)):
                 store(into + at, 0.0)
@@ -164,5 +165,18 @@ def write_rows(tensor: Tensor, addresses: Pointer, source: Matrix, rows: int) ->
 def stage_rows(target: Matrix, tensor: Tensor, addresses: Pointer, rows: int) -> None:
     """Widen rows into `target`, and list the copies in their place."""
     read_rows(target, tensor, addresses, rows, tensor.width)
+    _list_copies(addresses, target, rows)
+
+
+@routine
+def stage_halves(target: Matrix, tensor: Tensor, addresses: Pointer, rows: int) -> None:
+    """Like `stage_rows`, but bfloat16 is not widened, and the pitch counts pairs."""
+    halves = Matrix(_as_bfloat16(target.data), 2 * target.pitch)
+    _read(halves.data, tensor, (halves, addresses, rows, tensor.width))
+    _list_copies(addresses, target, rows)
+
+
+@inline
+def _list_copies(addresses: Pointer, target: Matrix, rows: int) -> None:
     for row in range(rows):
         addresses[row] = address_of(target.data + row * target.pitch)

@@ -112,20 +112,24 @@ def finish_softmax(job: Any, scratch: Any, block: Block) -> None:
 
 
 @inline
-def _normalise(results: Pointer, count: int, step: int, divisors: Vector) -> None:
+def _normalise(
+    results: Pointer, count: int, step: int, divisors: Vector, factor: float
+) -> None:
     # A row that saw no key may have met a NaN that its neighbours saw.
-    factors, saw_nothing = 1.0 / divisors, divisors == 0.0
+    factors, saw_nothing = factor / divisors, divisors == 0.0
     for index in range(count):
         at = results + index * step
         store(at, select(saw_nothing, 0.0, load(at) * factors))
 
 
 @inline
-def normalise_panel(result: Matrix, scratch: Any, panel: Block, width: int) -> None:
+def normalise_panel(
+    result: Matrix, scratch: Any, panel: Block, width: int, factor: float
+) -> None:
     results = doubled(result.data)
     for lane in range(0, panel.rows, lanes(results)):
         divisors = load(doubled(scratch.row_sum + (panel.scratch_row + lane)))
-        _normalise(results + lane, width, result.pitch, divisors)
+        _normalise(results + lane, width, result.pitch, divisors, factor)
 
 
 @routine
@@ -136,6 +140,6 @@ def finish_rows(result: Matrix, job: Any, scratch: Any, block: Block) -> None:
     for row in range(block.rows):
         results = cut(result, row, 0).data
         divisor = splat(results, scratch.row_sum[block.scratch_row + row])
-        _normalise(results, (job.out.width + width - 1) // width, width, divisor)
+        _normalise(results, (job.out.width + width - 1) // width, width, divisor, 1.0)
     list_rows(scratch.addresses, job.out, block, 0)
     write_rows(job.out, scratch.addresses, result, block.rows)

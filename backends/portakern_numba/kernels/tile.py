@@ -18,7 +18,7 @@ from portakern_numba.simd import (
     store,
     transpose_square,
 )
-from portakern_numba.simd.matrices import Columns, Matrix, Rows
+from portakern_numba.simd.matrices import Columns, Matrix, Paired, Rows, Transposed
 from portakern_numba.simd.prefetching import Upcoming, upcoming_runs
 from portakern_numba.simd.register_tile import (
     MOST_VECTORS,
@@ -65,8 +65,8 @@ def panel_at(panels: Pointer, first_column: int, height: int) -> Matrix:
 @inline
 def product(
     c: Matrix,
-    a: Matrix | Rows | Columns,
-    b: Matrix,
+    a: Matrix | Transposed | Rows | Columns,
+    b: Matrix | Paired,
     shape: tuple[int, int, int],
     accumulate: bool,
 ) -> None:
@@ -77,8 +77,8 @@ def product(
 @routine
 def prefetching_product(
     c: Matrix,
-    a: Matrix | Rows | Columns,
-    b: Matrix | Rows,
+    a: Matrix | Transposed | Rows | Columns,
+    b: Matrix | Paired | Rows,
     shape: tuple[int, int, int],
     accumulate: bool,
     upcoming: Upcoming,

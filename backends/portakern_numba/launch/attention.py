@@ -28,6 +28,7 @@ from portakern_numba.launch.planning import (
     dropping_of,
     has_extras,
     mask_floor,
+    pair_dtype,
     precision_of,
 )
 from portakern_numba.runtime.loading import Kernel, load_kernel
@@ -100,9 +101,9 @@ class _Planner:
         precision, kv = precision_of(form.q), form.kv
         acc_dtype, stored = precision.acc_dtype, kv.k.dtype
         self.extras = extras = has_extras(form.scoring)
-        self.may_decode = may_decode
+        self.may_decode, paired = may_decode, pair_dtype(form)
         # All of them now, so that no later shape stalls to compile.
-        self.tiled = load_kernel("attention.attend", acc_dtype, None, extras)
+        self.tiled = load_kernel("attention.attend", acc_dtype, paired, extras)
         if may_decode:
             self.decode = load_kernel("decode.attend", acc_dtype, stored, extras)
             self.staged_decode = load_kernel("decode.attend", acc_dtype, None, extras)
@@ -110,7 +111,9 @@ class _Planner:
         self.precision, self.floor = precision, mask_floor(form.scoring)
         self.sizes = form.q.shape, kv.kv_heads, kv.value_dim
         self.slots = 0 if form.indices is None else form.indices.shape[3]
-        self.itemsize, self.needs_widening = ITEMSIZE[stored], stored != acc_dtype
+        self.itemsize, self.paired = ITEMSIZE[stored], bool(paired)
+        # An odd row's last pair would reach beyond it.
+        self.is_operand = form.q.shape[3] % 2 == 0 if paired else stored == acc_dtype
         self.ragged = any(n % precision.lanes for n in (form.q.shape[3], kv.value_dim))
 
     def plan(
@@ -131,6 +134,7 @@ class _Planner:
             self.floor,
             self.extras,
             self.may_decode,
+            self.paired,
         )
         contiguous = step == v_strides[3] == self.itemsize
         if decodes:
@@ -140,6 +144,6 @@ class _Planner:
             close = max(abs(key_stride), abs(v_strides[2])) <= CLOSE_STRIDE
             pays = close or tiling.rows <= FEW_ROWS
             kernel = self.tiled
-            in_place = contiguous and pays and not self.needs_widening
+            in_place = contiguous and pays and self.is_operand
         work = work_per_key * (keys + _KEYS_PER_ROW)
         return kernel, band, tiling, in_place, scratch, tasks, work

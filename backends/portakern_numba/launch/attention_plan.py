@@ -17,6 +17,7 @@ from portakern_numba.launch.planning import (
     ceil_div,
     count_splits,
     extra_scratch,
+    pair_scratch,
     plan_tiling,
     round_up,
 )
@@ -61,6 +62,7 @@ def plan_attention(
     floor: float,
     extras: bool,
     may_decode: bool,
+    paired: bool,
 ) -> Plan:
     """`head_stride` is that of k if a token's heads lie together, and else zero.
 
@@ -105,6 +107,8 @@ def plan_attention(
     splits = _splits(tasks, keys, decodes)
     tiling = tiling._replace(splits=splits)
     scratch = _scratch(tiling, precision, decodes, ceil_div(slots, splits), extras)
+    if paired and not decodes:
+        scratch = scratch._replace(**pair_scratch(tiling.keys, tiling.value_pitch))
     return Plan(decodes, tiling, scratch, tasks * splits, blocks * block_work)
 
 

@@ -22,6 +22,8 @@ from portakern_numba.launch.planning import (
     extra_scratch,
     has_extras,
     mask_floor,
+    pair_dtype,
+    pair_scratch,
     plan_tiling,
     precision_of,
     round_up,
@@ -47,7 +49,8 @@ class _Plan(NamedTuple):
 def prepare_backward(form: BackwardCall) -> Run:
     precision = precision_of(form.q)
     extras = has_extras(form.scoring) or form.addend is not None
-    kernel = load_kernel("backward.differentiate", precision.acc_dtype, None, extras)
+    paired = pair_dtype(form)
+    kernel = load_kernel("backward.differentiate", precision.acc_dtype, paired, extras)
     shapes = [] if form.addend is None else [f"scoring.{form.addend}.shape"]
     find_plan = memoise(form, partial(_plan, form, precision), "kv.kv_len", *shapes)
 
@@ -58,7 +61,9 @@ def prepare_backward(form: BackwardCall) -> Run:
         places = (q, call.dq_out), (kv.k, call.dk_out), (kv.v, call.dv_out)
         dq, dk, dv = (_gradient(*place, precision, form) for place in places)
         dbias = dbias_shape and begin_sums(call, dbias_shape)
-        inputs = q, kv, scoring, band, tiling, call.result, call.dout, call.lse
+        # The two terms of a logit's gradient cancel only if they share their dout.
+        dout = call.dout.astype(q.dtype, copy=False) if paired else call.dout
+        inputs = q, kv, scoring, band, tiling, call.result, dout, call.lse
         others = call.dlse, dq, dk, dv, dbias, dropping_of(scoring.dropout), chains
         for round_number in range(tiling.splits):
             job = BackwardJob(*inputs, *others, pitch, round_number)
@@ -84,6 +89,8 @@ def _plan(
     tiling = _tiling(form, precision, count, band.width, kv_len)
     pitch, splits = precision.pitch(tiling.rows), tiling.splits
     scratch = _scratch(tiling, precision.panel, pitch)
+    if pair_dtype(form):
+        scratch = scratch._replace(**pair_scratch(tiling.keys, tiling.key_pitch))
     rows = batch * (q_heads * q_len + kv_heads * splits * precision.panel)
     width = 3 * head_dim + 2 * form.kv.value_dim + 32
     work = rows * (band.width + 64) * width * precision.itemsize // 2 / splits

@@ -14,6 +14,7 @@ from portakern_numba.launch.planning import (
     ENOUGH_TASKS,
     Precision,
     ceil_div,
+    pair_dtype,
     precision_of,
 )
 from portakern_numba.runtime.loading import load_kernel
@@ -40,7 +41,7 @@ class _Plan(NamedTuple):
 def prepare_indexer(form: IndexerCall) -> Run:
     precision = precision_of(form.q)
     acc_dtype, (batch, q_heads, q_len, head_dim) = precision.acc_dtype, form.q.shape
-    score = load_kernel("indexer.score", acc_dtype)
+    score = load_kernel("indexer.score", acc_dtype, pair_dtype(form))
     select = load_kernel("selection.select", acc_dtype)
     rows, pitch = (batch, form.kv.kv_heads, q_len), precision.pitch(head_dim)
     at_once = max(1, _ROWS_AT_ONCE // (q_heads // form.kv.kv_heads))

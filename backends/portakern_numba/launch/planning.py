@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from portakern._contract.calls import Scoring
+from portakern._contract.calls import KeyedCall, Scoring
 from portakern._contract.dropout import DRAWS, threshold
 from portakern._contract.dtypes import FLOATS, Array, acc_dtype, dtype_name
 from portakern._contract.lse import COARSE, is_coarse
@@ -49,6 +49,12 @@ def precision_of(array: Array) -> Precision:
     dtype = acc_dtype(array)
     lanes = TARGET.lanes(dtype)
     return Precision(dtype, ITEMSIZE[dtype], lanes, lanes * TARGET.panel_vectors)
+
+
+def pair_dtype(form: KeyedCall) -> str | None:
+    """Return "bfloat16" if a call's tile products take it as it is, in pairs."""
+    fits = form.q.dtype == form.kv.k.dtype == "bfloat16"
+    return "bfloat16" if fits and TARGET.pair_product else None
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -92,6 +98,11 @@ def extra_scratch(rows: int, tile: int) -> dict[str, int]:
         "draws": draws,
         "counters": 2 * rows,
     }
+
+
+def pair_scratch(keys: int, pitch: int) -> dict[str, int]:
+    """Size what `kernels.operands.by_channel` needs."""
+    return {"pairs": ceil_div(keys, 2) * pitch, "paired": 2}
 
 
 def dropping_of(dropout: float | None) -> Dropping | None:

@@ -1,6 +1,6 @@
 """What the kernels are written in: Numba, extended with vectors and raw pointers."""
 
-from portakern_numba.simd.compiler import extra, inline, routine
+from portakern_numba.simd.compiler import extra, for_pairs, inline, routine
 from portakern_numba.simd.exponential import exp, tanh
 from portakern_numba.simd.fields import Tensor, cancelled, stored_pointer
 from portakern_numba.simd.pointer import (
@@ -9,6 +9,7 @@ from portakern_numba.simd.pointer import (
     address_of,
     as_dtype,
     bits_of,
+    copy,
     doubled,
     itemsize,
     load,
@@ -21,6 +22,8 @@ from portakern_numba.simd.shuffles import (
     lane_max,
     lane_sum,
     load_pairs,
+    pair_lanes,
+    pair_vectors,
     store_pairs,
     transpose_square,
 )
@@ -48,10 +51,12 @@ __all__ = [
     "as_dtype",
     "bits_of",
     "cancelled",
+    "copy",
     "doubled",
     "exp",
     "extra",
     "fma",
+    "for_pairs",
     "inline",
     "itemsize",
     "lane_max",
@@ -63,6 +68,8 @@ __all__ = [
     "magnitude",
     "maximum",
     "minimum",
+    "pair_lanes",
+    "pair_vectors",
     "prefetch",
     "rebase",
     "routine",

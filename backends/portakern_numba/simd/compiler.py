@@ -26,6 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 ADDRESS = BYTE.as_pointer()
 _NEEDLESS = "inline_closure_likes", "inline_inlinables", "with_lifting"
+_FOR_PAIRS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 class Value(NamedTuple):
@@ -74,6 +75,19 @@ def extra(function: Function) -> Function:
     return _compiled(function, "alwaysinline", needs_extras=True)
 
 
+def for_pairs(original: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Stand in for `original` wherever it is given the scratch of a bfloat16 kernel.
+
+    Only the one that is called is typed, and their results may differ in type.
+    """
+
+    def register(function: Function) -> Function:
+        _FOR_PAIRS[original] = function
+        return function
+
+    return register
+
+
 def _compiled(
     function: Function, attribute: str, needs_extras: bool = False
 ) -> Function:
@@ -85,7 +99,10 @@ def _compiled(
 
     @cache
     def specialise(*arg_types: Any) -> Any:
-        return lower_function(function, arg_types, attribute)
+        chosen: Callable[..., Any] = function
+        if any(getattr(x, "reads_bfloat16", False) for x in arg_types):
+            chosen = _FOR_PAIRS.get(function, function)
+        return lower_function(chosen, arg_types, attribute)
 
     def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
         if is_skipped(sig.args):

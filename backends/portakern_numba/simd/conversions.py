@@ -5,6 +5,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from portakern_numba.simd import bfloat16
+from portakern_numba.simd.bfloat16 import HALF_BITS
 from portakern_numba.simd.compiler import BYTE, INT32, WORD
 from portakern_numba.simd.vector import (
     FLOATS,
@@ -16,12 +18,10 @@ from portakern_numba.simd.vector import (
 )
 from portakern_numba.target import TARGET
 
-_HALF_BITS = ir.IntType(16)
-
 STORED = {
     **FLOATS,
-    "float16": _HALF_BITS,
-    "bfloat16": _HALF_BITS,
+    "float16": HALF_BITS,
+    "bfloat16": HALF_BITS,
     "saturating float64": FLOATS["float64"],  # What is finite stays so in float32.
     "bool": BYTE,
     "int32": INT32,
@@ -74,12 +74,25 @@ def narrow(builder: Any, vector: Any, stored: str) -> Any:
     vector = resize_float(builder, vector, _like(vector, FLOATS["float32"]))
     if stored == "float16" and TARGET.converts_float16:
         halves = builder.fptrunc(vector, _like(vector, ir.HalfType()))
-        return builder.bitcast(halves, _like(vector, _HALF_BITS))
+        return builder.bitcast(halves, _like(vector, HALF_BITS))
     if stored == "float16":
-        bits = _round_float16(builder, vector)
-    else:
-        bits = _apply(builder.lshr, _round_bfloat16(builder, vector), 16)
-    return builder.trunc(bits, _like(vector, _HALF_BITS))
+        return builder.trunc(_round_float16(builder, vector), _like(vector, HALF_BITS))
+    if not bfloat16.can_round(vector):
+        return _narrow_bfloat16(builder, vector)
+    rounded, usual = bfloat16.emit_round(builder, vector), builder.block
+    with builder.if_then(bfloat16.emit_would_flush(builder, vector), likely=False):
+        kept, rare = _narrow_bfloat16(builder, vector), builder.block
+    result = builder.phi(rounded.type)
+    result.add_incoming(rounded, usual)
+    result.add_incoming(kept, rare)
+    return result
+
+
+def narrow_operand(builder: Any, vector: Any) -> Any:
+    """Round to bfloat16 for a product of pairs, to which subnormal numbers are zero."""
+    if bfloat16.can_round(vector):
+        return bfloat16.emit_round(builder, vector)
+    return _narrow_bfloat16(builder, vector)
 
 
 def widen_pairs(builder: Any, raw: Any, stored: str, acc_dtype: str) -> list[Any]:
@@ -94,15 +107,30 @@ def widen_pairs(builder: Any, raw: Any, stored: str, acc_dtype: str) -> list[Any
     return [shuffle(builder, both, both, [*range(n, count, 2)]) for n in (0, 1)]
 
 
-def narrow_pairs(builder: Any, evens: Any, odds: Any, stored: str) -> Any:
+def narrow_pairs(
+    builder: Any, evens: Any, odds: Any, stored: str, may_flush: bool = False
+) -> Any:
+    """Do the opposite of `widen_pairs`. `may_flush` is as in `narrow_operand`."""
     count = evens.type.count
-    if stored == "bfloat16" and evens.type.element == FLOATS["float32"]:
-        low = _apply(builder.lshr, _round_bfloat16(builder, evens), 16)
-        high = _apply(builder.and_, _round_bfloat16(builder, odds), _UPPER)
-        pairs = builder.or_(low, high)
-        return builder.bitcast(pairs, ir.VectorType(_HALF_BITS, 2 * count))
     order = [lane // 2 + lane % 2 * count for lane in range(2 * count)]
-    return narrow(builder, shuffle(builder, evens, odds, order), stored)
+    if stored != "bfloat16" or evens.type.element != FLOATS["float32"]:
+        return narrow(builder, shuffle(builder, evens, odds, order), stored)
+    if bfloat16.can_round(evens):
+        both = shuffle(builder, evens, odds, [*range(2 * count)])
+        both = (
+            narrow_operand(builder, both)
+            if may_flush
+            else narrow(builder, both, stored)
+        )
+        return shuffle(builder, both, both, order)
+    low = _apply(builder.lshr, _round_bfloat16(builder, evens), 16)
+    high = _apply(builder.and_, _round_bfloat16(builder, odds), _UPPER)
+    return builder.bitcast(builder.or_(low, high), ir.VectorType(HALF_BITS, 2 * count))
+
+
+def _narrow_bfloat16(builder: Any, vector: Any) -> Any:
+    bits = _apply(builder.lshr, _round_bfloat16(builder, vector), 16)
+    return builder.trunc(bits, _like(vector, HALF_BITS))
 
 
 def _round_bfloat16(builder: Any, vector: Any) -> Any:

@@ -27,6 +27,7 @@ class FieldsType(types.Type):  # type: ignore[misc]
 
     def __init__(self, name: str, fields: dict[str, Any], stored: Any = None) -> None:
         self.fields, self.stored = fields, stored
+        self.reads_bfloat16 = stored is not None and stored.stored == "bfloat16"
         self.has_extras = any(
             getattr(kind, "has_extras", False)
             or (field in EXTRAS.split() and kind != ABSENT)

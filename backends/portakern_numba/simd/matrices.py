@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from numba.core import cgutils
 
-from portakern_numba.simd.compiler import ADDRESS, WORD, Value
+from portakern_numba.simd.compiler import ADDRESS, WORD, Value, primitive
 from portakern_numba.simd.pointer import Pointer, advance, emit_element
 
 
@@ -13,6 +13,24 @@ class Matrix(NamedTuple):
 
     data: Pointer
     pitch: int
+
+
+class Transposed(NamedTuple):
+    """Element ``(i, j)`` is ``data[j * pitch + i]``."""
+
+    data: Pointer
+    pitch: int
+
+
+class Paired(NamedTuple):
+    """A product's right operand, whose row ``i`` holds ``2i`` and ``2i + 1`` as pairs.
+
+    The left operand must hold pairs too, of its columns. The sums get the `factor`.
+    """
+
+    data: Pointer
+    pitch: int
+    factor: float
 
 
 class Rows(NamedTuple):
@@ -39,9 +57,10 @@ class Operand:
         self.lanes = self.kind.lanes
 
     def at(self, row: Any, column: Any) -> Value:
-        builder, (data, layout) = self.builder, self.parts
-        major, minor = (column, row) if self.form is Columns else (row, column)
-        if self.form is Matrix:
+        builder, (data, layout, *_) = self.builder, self.parts
+        by_column = self.form in (Columns, Transposed)
+        major, minor = (column, row) if by_column else (row, column)
+        if self.form not in (Rows, Columns):
             start = advance(builder, data, builder.mul(major, layout.ir))
         else:
             address = emit_element(builder, advance(builder, layout, major))
@@ -54,6 +73,12 @@ class Operand:
         return [
             advance(self.builder, start, WORD(i * self.lanes)) for i in range(count)
         ]
+
+
+@primitive(lambda matrix, _: matrix[0])
+def row_of(builder: Any, matrix: Value, row: Value) -> Any:
+    """Point at a row of a `Matrix` or of `Rows`."""
+    return Operand(builder, matrix).at(row.ir, WORD(0)).ir
 
 
 def members(builder: Any, record: Value) -> list[Value]:

@@ -202,6 +202,18 @@ def store(
 
 
 @primitive(lambda *_: types.none)
+def copy(
+    builder: Any, target: Value, source: Value, count: Value | None = None
+) -> None:
+    """Store the whole vector that `load` gives. Equal dtypes are not converted."""
+    raw, kind = load_stored(builder, source, count), source.type
+    if target.type.stored != kind.stored:
+        wide = widen(builder, raw, kind.stored, kind.acc_dtype)
+        raw = narrow(builder, wide, target.type.stored)
+    store_stored(builder, target, raw, None)
+
+
+@primitive(lambda *_: types.none)
 def store_steps(builder: Any, words: Value, first: Value, step: Value) -> None:
     """Store ``first, first + step, ...`` in `STEPS` words."""
     counts = ir.Constant(ir.VectorType(WORD, STEPS), list(range(STEPS)))

@@ -12,11 +12,19 @@ from numba.core import cgutils
 
 from portakern_numba.jobs import CACHE_LINE, ITEMSIZE
 from portakern_numba.simd.compiler import WORD, Value, primitive
-from portakern_numba.simd.matrices import Operand, Rows, counting
-from portakern_numba.simd.pointer import advance, emit_element, emit_load, emit_store
+from portakern_numba.simd.matrices import Operand, Paired, Rows, counting
+from portakern_numba.simd.pointer import advance, emit_load, emit_store
 from portakern_numba.simd.prefetching import Prefetcher
 from portakern_numba.simd.shuffles import emit_sums
-from portakern_numba.simd.vector import constant, emit_fma, repeat, shuffle, vector_ir
+from portakern_numba.simd.sums import (
+    BlockSums,
+    LaneSums,
+    Tile,
+    add_outer_product,
+    sums_of,
+    zeroed_sums,
+)
+from portakern_numba.simd.vector import as_vectors, shuffle
 from portakern_numba.target import TARGET
 
 TILE_ROWS = 6
@@ -52,35 +60,6 @@ def _switch(
     builder.position_at_end(after)
 
 
-def _zeroed_sums(builder: Any, like: Any, rows: int, columns: int) -> list[list[Any]]:
-    zero = constant(vector_ir(like), 0.0)
-    return [
-        [cgutils.alloca_once_value(builder, zero) for _ in range(columns)]
-        for _ in range(rows)
-    ]
-
-
-def _add_outer_product(
-    builder: Any,
-    sums: list[list[Any]],
-    left: Callable[[int], Any],
-    right: Callable[[int], Any],
-) -> None:
-    """Add ``left(i) * right(j)`` to ``sums[i][j]``, loading each operand once."""
-    if len(sums) < len(sums[0]):
-        # Only the shorter side fits in the registers that the sums leave free.
-        transposed = [list(column) for column in zip(*sums, strict=True)]
-        _add_outer_product(builder, transposed, right, left)
-        return
-    held = [right(j) for j in range(len(sums[0]))]
-    for i, totals in enumerate(sums):
-        passing = left(i)
-        for total, vector in zip(totals, held, strict=True):
-            builder.store(
-                emit_fma(builder, passing, vector, builder.load(total)), total
-            )
-
-
 def _unrolled_loop(
     builder: Any,
     depth: Any,
@@ -109,7 +88,7 @@ def multiply_strip(builder: Any, *args: Value) -> Any:
     """``multiply_strip(c, a, b, strip, depth, accumulate, upcoming) -> upcoming``
 
     Set, or add to, a `Strip` of ``c = a @ b``. Each step repeats scalars of `a`
-    against a row of `b`.
+    against a row of `b`. If `b` is `Paired`, they are pairs, and a step counts twice.
 
     If `b` is `Rows`, it streams from memory, and as much is prefetched as is read.
     """
@@ -117,45 +96,40 @@ def multiply_strip(builder: Any, *args: Value) -> Any:
     first, stop, column, height, width = cgutils.unpack_tuple(builder, args[3].ir)
     depth, accumulate, prefetcher = args[4].ir, args[5].ir, Prefetcher(builder, args[6])
 
-    def sum_over_depth(step: Callable[[Any], None], rows: int, vectors: int) -> None:
-        repeat_by = partial(_unrolled_loop, builder, depth, step)
+    if b.form is Paired:
+        depth = builder.lshr(builder.add(depth, WORD(1)), WORD(1))
+
+    def sum_over_depth(sums: LaneSums | BlockSums, rows: int, vectors: int) -> None:
+        count = builder.udiv(depth, WORD(sums.depth))
+        repeat_by = partial(_unrolled_loop, builder, count, sums.step)
         if b.form is Rows:
             read = vectors * _vector_bytes(b)
             steps = 2 if read < _ITERATION_BYTES else 1
             repeat_by(steps, partial(prefetcher.fetch, steps * read))
         elif rows >= TILE_ROWS - 1 and vectors == TARGET.panel_vectors:
+            steps = _ITERATION_STEPS // sums.depth
             # Most of the time is spent here, so it pays not to ask in every iteration.
             with builder.if_else(prefetcher.has_more()) as (busy, idle):
                 with busy:
-                    repeat_by(
-                        _ITERATION_STEPS, partial(prefetcher.fetch, _ITERATION_BYTES)
-                    )
+                    repeat_by(steps, partial(prefetcher.fetch, _ITERATION_BYTES))
                 with idle:
-                    repeat_by(_ITERATION_STEPS)
+                    repeat_by(steps)
         else:
             repeat_by(1)
 
     def emit_tile(row: Any, rows: int, vectors: int) -> None:
-        sums = _zeroed_sums(builder, c.kind, rows, vectors)
         indices = counting(builder, row, rows)
-
-        def step(k: Any) -> None:
-            b_row = b.vectors(k, column, vectors)
-            _add_outer_product(
-                builder,
-                sums,
-                lambda i: repeat(
-                    builder, emit_element(builder, a.at(indices[i], k)), c.lanes
-                ),
-                lambda j: emit_load(builder, b_row[j], c.lanes),
-            )
-
-        sum_over_depth(step, rows, vectors)
+        sums = sums_of(builder, Tile(a, b, indices, column, vectors))
+        sum_over_depth(sums, rows, vectors)
         cells = [
             cell
-            for i, totals in zip(indices, sums, strict=True)
+            for i, totals in zip(indices, sums.finish(depth), strict=True)
             for cell in zip(c.vectors(i, column, vectors), totals, strict=True)
         ]
+        if b.form is Paired:
+            (factor,) = as_vectors(builder, b.parts[2], like=c.kind)
+            for _, total in cells:
+                builder.store(builder.fmul(builder.load(total), factor), total)
         # Adding the old value last sums in two levels, which loses fewer digits.
         with builder.if_then(accumulate):
             for place, total in cells:
@@ -194,7 +168,7 @@ def dot_strip(builder: Any, *args: Value) -> Any:
     )
 
     def emit_tile(rows: int, first_key: Any, keys: int) -> None:
-        sums = _zeroed_sums(builder, c.kind, rows, keys)
+        sums = zeroed_sums(builder, c.kind, rows, keys)
         a_rows = [a.at(WORD(i), WORD(0)) for i in range(rows)]
         b_rows = [b.at(j, WORD(0)) for j in counting(builder, first_key, keys)]
 
@@ -204,7 +178,7 @@ def dot_strip(builder: Any, *args: Value) -> Any:
             def read(starts: list[Value], n: int) -> Any:
                 return emit_load(builder, advance(builder, starts[n], at), c.lanes)
 
-            _add_outer_product(
+            add_outer_product(
                 builder, sums, partial(read, a_rows), partial(read, b_rows)
             )
 

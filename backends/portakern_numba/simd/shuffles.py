@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 
 from portakern_numba.simd.compiler import INT32, Value, primitive
-from portakern_numba.simd.conversions import narrow_pairs, widen_pairs
+from portakern_numba.simd.conversions import narrow_operand, narrow_pairs, widen_pairs
 from portakern_numba.simd.matrices import Operand, counting
 from portakern_numba.simd.pointer import (
     emit_load,
@@ -15,7 +15,14 @@ from portakern_numba.simd.pointer import (
     load_stored,
     store_stored,
 )
-from portakern_numba.simd.vector import FLOATS, emit_maximum, shuffle, vector_like
+from portakern_numba.simd.vector import (
+    FLOATS,
+    VectorType,
+    emit_maximum,
+    shuffle,
+    vector_ir,
+    vector_like,
+)
 
 
 def _scalar_like(vector: Any) -> Any:
@@ -59,6 +66,24 @@ def store_pairs(builder: Any, pointer: Value, a: Value, b: Value, count: Value) 
     """Do the opposite of `load_pairs`."""
     raw = narrow_pairs(builder, a.ir, b.ir, pointer.type.stored)
     store_stored(builder, _two_registers(pointer), raw, count)
+
+
+@primitive(vector_like)
+def pair_vectors(builder: Any, first: Value, second: Value) -> Any:
+    """Round two vectors to one of bfloat16 pairs, lane by lane."""
+    halves = narrow_pairs(builder, first.ir, second.ir, "bfloat16", may_flush=True)
+    return builder.bitcast(halves, first.ir.type)
+
+
+def _halved(vector: VectorType) -> VectorType:
+    return VectorType(vector.acc_dtype, vector.lanes // 2)
+
+
+@primitive(_halved)
+def pair_lanes(builder: Any, vector: Value) -> Any:
+    """Round neighbouring lanes to bfloat16 pairs, which fill half as many."""
+    halves = narrow_operand(builder, vector.ir)
+    return builder.bitcast(halves, vector_ir(_halved(vector.type)))
 
 
 def _trade(builder: Any, upper: Any, lower: Any, size: int) -> tuple[Any, Any]:
