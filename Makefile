@@ -39,5 +39,5 @@ bench: .venv/tools
 		|| $(PIP) "$(TORCH)+cpu" --index-url $(TORCH_CPU_INDEX) \
 		|| $(PIP) "$(TORCH)"
 	$(PIP) --editable ".[examples]" -r tests/requirements/base.txt -r tests/requirements/cuda.txt
-	$(PIP) --no-deps -r tests/requirements/cuda-no-deps.txt
+	$(PIP) --no-deps -r tests/requirements/no-deps.txt
 	touch $@

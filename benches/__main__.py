@@ -1,4 +1,4 @@
-"""Time portakern beside PyTorch, ONNX Runtime and NumPy, after checking each result.
+"""Time portakern beside other libraries, after checking each result.
 
 Shapes read: batch, q_heads/kv_heads, q_len x kv_len, dim. Times are medians, with
 half the interquartile range. Run nothing else on the machine meanwhile.
@@ -28,6 +28,7 @@ SECTIONS = (
     "scaling",
     "sweep",
 )
+ON_REQUEST = ("bfloat16",)  # It needs a particular CPU.
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -38,7 +39,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "-s",
         "--section",
         action="append",
-        choices=(*SECTIONS, "all"),
+        choices=(*SECTIONS, "all", *ON_REQUEST),
         help="what to measure; repeat it for several (default: targets)",
     )
     add("-q", "--quick", action="store_true", help="take three short turns each")

@@ -1,5 +1,6 @@
 """The CPU that kernels are compiled for, and the shape of its vector registers."""
 
+import ctypes
 import os
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ REGISTERS = {
     "avx512": Registers("avx512", 64, 32),
 }
 _BFLOAT16_SETTINGS = ["on", "off", "emulated"]
+_AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14
 
 
 class Target(NamedTuple):
@@ -68,7 +70,7 @@ def detect() -> Target:
     cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     features = os.environ.get("NUMBA_CPU_FEATURES")
     if features is None:
-        features = "" if cpu.lower() == "generic" else _host_features()
+        features = "" if cpu.lower() == "generic" else _host_features(triple)
     # LLVM splits or widens vectors as needed, so any choice runs anywhere.
     name = os.environ.get("PORTAKERN_VECTORS") or _widest(triple, features.split(","))
     if name not in REGISTERS:
@@ -97,11 +99,16 @@ def _pair_product(target: Target) -> str | None:
     return instruction if setting == "on" and is_available else None
 
 
-def _host_features() -> str:
+def _host_features(triple: str) -> str:
     try:
-        return str(llvm.get_host_cpu_features().flatten())
+        features = str(llvm.get_host_cpu_features().flatten())
     except RuntimeError:  # LLVM cannot list them on every system.
-        return ""
+        features = ""
+    # Nor does it list Arm's bfloat16.
+    on_arm_linux = _is_arm(triple) and "linux" in triple
+    if on_arm_linux and ctypes.CDLL(None).getauxval(_AT_HWCAP2) & _HWCAP2_BF16:
+        return f"{features},+bf16".lstrip(",")
+    return features
 
 
 def _is_arm(triple: str) -> bool:

@@ -17,7 +17,7 @@ from benches.harness.timing import settle
 from portakern._dispatch import load
 from portakern_numba.launch import probes
 
-_PACKAGES = ("numpy", "numba", "torch", "onnxruntime")
+_PACKAGES = ("numpy", "numba", "torch", "onnxruntime", "openvino")
 _FIRST_TRIES = 10
 
 _peaks: dict[tuple[str, int], list[float]] = {}

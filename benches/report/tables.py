@@ -92,6 +92,7 @@ COLUMNS: dict[str, Sequence[Column]] = {
         *(_TARGET, _PEER._replace(title="Yardstick"), _PEER_TIME),
     ],
     "sweep": _RACE,
+    "bfloat16": _RACE,
     "model": [_NAME, _OURS, _SPEEDUP, _TARGET, _PEER_TIME._replace(title="With NumPy")],
     "finetune": [
         *(_NAME._replace(width=16), _SHAPE._replace(title="Batch", width=8)),
