@@ -87,7 +87,8 @@ def test_chains_of_uneven_lengths(rng, size):
 
 
 def test_dbias_needs_no_array_of_all_the_pairs(rng):
-    dout, q, k, v = cases.backward_inputs(rng, Shape((128,), 4, 4, 128, 128, 8))
+    # Heads of whole vectors on every CPU, or the gradients would have padded copies.
+    dout, q, k, v = cases.backward_inputs(rng, Shape((128,), 4, 4, 128, 128, 16))
     options = {"bias": normal(rng, (1, 4, 128, 128)), "backend": "numba"}
     saved = pk.attention(q, k, v, return_lse=True, **options)
     pk.attention_backward(dout, q, k, v, *saved, return_dbias=True, **options)
