@@ -63,6 +63,7 @@ PROBE_CHAINS = 12
 class RopeTiling(NamedTuple):
     tokens: int  # in a task
     table_pitch: int
+    ahead: int  # heads, from the one in use to the one being prefetched
 
 
 class RopeJob(NamedTuple):

@@ -44,7 +44,7 @@ def attention(
     *feeds, result = (
         Tensor(x.view(np.uint16), list(x.shape), Type.bf16) for x in (*inputs, out)
     )
-    request.set_input_tensors(feeds)
+    request.set_input_tensors(dict(enumerate(feeds)))
     request.set_output_tensor(result)
 
     # The tensors hold bare addresses, so the call must keep the arrays alive.

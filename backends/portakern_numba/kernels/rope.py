@@ -6,7 +6,7 @@ A task takes a few tokens. It widens their table rows once, for all of their hea
 from math import nan
 from typing import NamedTuple
 
-from portakern_numba.jobs import RopeJob, RopeScratch
+from portakern_numba.jobs import CACHE_LINE, RopeJob, RopeScratch
 from portakern_numba.kernels.rows import BLANK, locate, read_position, read_rows
 from portakern_numba.kernels.tile import cut, fill, scale
 from portakern_numba.simd import (
@@ -17,10 +17,12 @@ from portakern_numba.simd import (
     doubled,
     fma,
     inline,
+    itemsize,
     lane_sum,
     lanes,
     load,
     load_pairs,
+    prefetch,
     rebase,
     routine,
     splat,
@@ -59,6 +61,8 @@ class Run(NamedTuple):
     first: Head
     steps: Steps
     heads: int
+    following: Head  # the first of the next run
+    ahead: int
 
 
 def rotate(job: RopeJob, scratch: RopeScratch, task: int) -> None:
@@ -77,7 +81,7 @@ def rotate(job: RopeJob, scratch: RopeScratch, task: int) -> None:
     if across_heads:
         _find_token_factors(job, scratch, batch, first, tokens)
 
-    # Follow the order of memory, which the hardware's prefetcher can foresee.
+    # Follow the order of memory.
     by_token = abs(job.x.strides[1]) < abs(job.x.strides[2])
     weight_step, axis = dim * across_heads, 1 if by_token else 2
     strides = job.x.strides[axis], job.out.strides[axis]
@@ -85,25 +89,49 @@ def rotate(job: RopeJob, scratch: RopeScratch, task: int) -> None:
         steps = Steps(strides[0], strides[1], 0, weight_step, int(not across_heads))
     else:
         steps = Steps(strides[0], strides[1], job.tiling.table_pitch, 0, 1)
-    for index in range(tokens if by_token else heads):
-        head, token = (0, index) if by_token else (index, 0)
-        start = Head(
-            _row(job.x, scratch, batch, head, first + token),
-            _row(job.out, scratch, batch, head, first + token),
-            scratch.cos + token * job.tiling.table_pitch,
-            scratch.sin + token * job.tiling.table_pitch,
-            scratch.weight + head * weight_step,
-            scratch.factors + token * across_heads,
-        )
-        run = Run(start, steps, heads if by_token else tokens)
+    runs, length = (tokens, heads) if by_token else (heads, tokens)
+    following = _head_at(job, scratch, batch, 0, first, 0)
+    for index in range(runs):
+        start = following
+        head, token = (0, index + 1) if by_token else (index + 1, 0)
+        following = _head_at(job, scratch, batch, head, first, token)
+        run = Run(start, steps, length, following, min(length, job.tiling.ahead))
         if weight.address and not across_heads:
             _find_head_factors(run, job)
         _rotate_run(run, job)
 
 
 @inline
+def _head_at(
+    job: RopeJob, scratch: RopeScratch, batch: int, head: int, first: int, token: int
+) -> Head:
+    across_heads = job.weight.width > job.x.width
+    return Head(
+        _row(job.x, scratch, batch, head, first + token),
+        _row(job.out, scratch, batch, head, first + token),
+        scratch.cos + token * job.tiling.table_pitch,
+        scratch.sin + token * job.tiling.table_pitch,
+        scratch.weight + head * job.x.width * across_heads,
+        scratch.factors + token * across_heads,
+    )
+
+
+@inline
+def _later(run: Run, n: int) -> Head:
+    """The hardware's prefetcher is slow to start on each run, and on each page."""
+    n += run.ahead
+    if n < run.heads:
+        return _step(run.first, run.steps, n)
+    return _step(run.following, run.steps, n - run.heads)
+
+
+@inline
 def _head_of(run: Run, n: int) -> Head:
-    head, steps, _ = run
+    return _step(run.first, run.steps, n)
+
+
+@inline
+def _step(head: Head, steps: Steps, n: int) -> Head:
     return Head(
         rebase(head.x, address_of(head.x) + n * steps.x),
         rebase(head.out, address_of(head.out) + n * steps.out),
@@ -231,7 +259,11 @@ def _rotate_whole_vectors(
             doubled(weight),
             factor,
         )
+        later = _later(run, n)
         for at in range(0, stop, lanes(head.x)):
+            for line in range(0, 2 * lanes(head.x), CACHE_LINE // itemsize(x)):
+                prefetch(later.x + (2 * at + line))
+                prefetch(later.out + (2 * at + line))
             _rotate_pairs(head, at, lanes(head.x), half, interleaved, normalised)
 
 

@@ -16,6 +16,7 @@ from portakern_numba.runtime.team import launch
 
 _TABLE_BYTES = 64 << 10  # of a task's widened tables
 _TASK_BYTES = 1 << 19
+_PREFETCH_BYTES = 4096  # ahead of the head in use
 _WORK_PER_ELEMENT = 24
 
 
@@ -76,4 +77,5 @@ def _plan(form: RopeCall, x: Spec, weight: Spec | None) -> _Plan:
     )
     kernel = load_kernel("rope.rotate", precision.acc_dtype, x.dtype)
     tasks, work = batch * ceil_div(seq, tokens), prod(x.shape) * _WORK_PER_ELEMENT
-    return _Plan(kernel, RopeTiling(tokens, pitch), scratch, tasks, work)
+    ahead = ceil_div(_PREFETCH_BYTES, dim * ITEMSIZE[x.dtype])
+    return _Plan(kernel, RopeTiling(tokens, pitch, ahead), scratch, tasks, work)
