@@ -114,8 +114,8 @@ def multiply_strip(builder: Any, *args: Value) -> Any:
                     repeat_by(steps, partial(prefetcher.fetch, _ITERATION_BYTES))
                 with idle:
                     repeat_by(steps)
-        elif rows >= TILE_ROWS - 1 and b.form is Paired:
-            # A narrow tile of pairs reads k faster than memory gives it unasked.
+        elif rows == TILE_ROWS:
+            # With few queries, k is read faster than memory gives it unasked.
             repeat_by(_ITERATION_STEPS, partial(prefetcher.fetch, _ITERATION_BYTES))
         else:
             repeat_by(1)
