@@ -3,14 +3,21 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
+ARM := .venv-arm
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-arm lint docs bench bench-bfloat16
 
 demo: .venv/installed
 	$(BIN)/python -m portakern check
 
 test: .venv/tools
 	$(BIN)/python -m pytest --numprocesses auto --dist worksteal
+
+# QEMU shows LLVM the host's /proc/cpuinfo, so the CPU must be named.
+test-arm: $(ARM)/installed
+	NUMBA_CPU_NAME=neoverse-n1 PORTAKERN_BFLOAT16=on PYTHONPATH=backends \
+		qemu-aarch64 -cpu max -L $(ARM)/aarch64-conda-linux-gnu/sysroot \
+		$(ARM)/bin/python3.11 -m tests.backends.numba.arm
 
 lint: .venv/tools
 	$(BIN)/ruff check .
@@ -24,6 +31,18 @@ docs: .venv/tools
 bench: .venv/tools
 	$(BIN)/python -m benches -s all --json docs/results/cpu.json
 	$(BIN)/python -m benches.report
+
+bench-bfloat16: .venv/tools
+	$(BIN)/python -m benches -s bfloat16 --json docs/results/bfloat16/cpu.json
+	$(BIN)/python -m benches.report docs/results/bfloat16/cpu.json
+
+$(ARM)/installed: .venv/installed
+	micromamba create --quiet --yes --prefix $(abspath $(ARM)) --channel conda-forge \
+		--platform linux-aarch64 python=3.11 "sysroot_linux-aarch64>=2.28"
+	$(PIP) --target $(ARM)/lib/python3.11/site-packages --python-version 3.11 \
+		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+		--only-binary :all: --upgrade numpy numba ml_dtypes array-api-compat pytest
+	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
