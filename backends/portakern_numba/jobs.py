@@ -144,7 +144,7 @@ class AttentionScratch(NamedTuple):
     draws: Floats = 0
     counters: Words = 0
     pairs: Floats = 0
-    paired: Words = 0
+    pairs_of: Words = 0  # which list, and how many of its rows
 
 
 class MergeJob(NamedTuple):
@@ -223,7 +223,7 @@ class BackwardScratch(NamedTuple):
     draws: Floats
     counters: Words
     pairs: Floats = 0
-    paired: Words = 0
+    pairs_of: Words = 0  # which list, and how many of its rows
 
 
 class IndexerJob(NamedTuple):

@@ -31,7 +31,7 @@ def attention(
     from openvino import Model, Tensor, Type, opset13
 
     inputs = [np.ascontiguousarray(x) for x in (q, k, v, bias) if x is not None]
-    out = np.empty(q.shape, q.dtype)
+    out = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
     parameters = [opset13.parameter(list(x.shape), Type.bf16) for x in inputs]
     node = opset13.scaled_dot_product_attention(*parameters, causal=causal)
     settings = {

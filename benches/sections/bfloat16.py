@@ -12,7 +12,6 @@ _PRODUCTS = {
     "encoder": "encoder",
     "video": "video",
     "short batch": "short batch",
-    "causal": "causal",
     "backward, causal": "backward, causal",
     "backward": "backward",
     "indexer, float16, top 2048": "indexer, top 2048",

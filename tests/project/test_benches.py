@@ -18,12 +18,13 @@ from benches.duels import growing_cache, pair_bias
 from benches.harness import fresh, race, timing
 from benches.harness.checking import WrongResultError
 from benches.harness.section import Settings
-from benches.peers import sparse
+from benches.peers import open_vino, sparse
 from benches.peers.base import Peer
 from benches.report import __main__ as report
 from benches.report.tables import terminal_line
 from benches.sections import (
     agreement,
+    bfloat16,
     finetune,
     memory,
     release,
@@ -74,6 +75,15 @@ def test_every_kind_of_sweep_point_agrees_with_its_peers():
     for point in points:
         if any(kind in point.name for kind in kinds):
             assert race.race(small(point), ONCE)["peers"]
+
+
+def test_the_bfloat16_cases_agree_with_their_peers(monkeypatch):
+    monkeypatch.setattr(targets, "CASES", [small(case) for case in targets.CASES])
+    rows = {row["name"]: row for row in bfloat16.run(ONCE)}
+    assert {row["workload"]["dtype"] for row in rows.values()} == {"bfloat16"}
+    for name in ("encoder", "video", "causal, bfloat16"):
+        assert ("OpenVINO" in rows[name]["peers"]) == open_vino.has_bfloat16()
+        assert name in terminal_line("bfloat16", rows[name])
 
 
 def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):

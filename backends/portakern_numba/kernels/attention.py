@@ -219,7 +219,7 @@ def _attend_panel(
         if not finite:
             value_rows = only_seen(scratch, value_rows, scores, region)
     weigh_panel(scores, result, scratch, panel, count, value_dim)
-    # The kept weights are scaled at the end, since only a 1 survives rounding.
+    # Kept weights are scaled at the end, so that a 1 stays exact in bfloat16.
     drop(scores, job, draw(scores, job, scratch, region), region, 1.0)
     pack_rows(scratch, scores, count, panel.rows)
     values = by_channel(scratch, value_rows, count, value_dim, job.tiling.value_pitch)

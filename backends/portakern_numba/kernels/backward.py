@@ -34,6 +34,7 @@ from portakern_numba.kernels.operands import (
     pack_rows,
     packed_copy,
     packed_row,
+    round_as_packed,
     stage_left,
 )
 from portakern_numba.kernels.rows import locate, write_rows
@@ -124,6 +125,8 @@ def _begin_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> bo
         queries, job.q, block, addresses, early_factor(scratch, job.scoring.scale)
     )
     read_block(douts, job.dout, block, addresses, 1.0)
+    # The two terms of a logit's gradient cancel only if they share their dout.
+    round_as_packed(scratch, douts, block.rows, job.kv.v.width)
     _pack_panels(scratch.queries, queries, scratch, block, job.q.width)
     _pack_panels(scratch.douts, douts, scratch, block, job.kv.v.width)
     padded = block.rows + -block.rows % panel_width(scratch.queries)

@@ -48,12 +48,12 @@ def kept_factor(usual: float, job: Any) -> float:
 
 
 @extra
-def drop(pairs: Matrix, job: Any, draws: Matrix, region: Region, factor: float) -> None:
+def drop(terms: Matrix, job: Any, draws: Matrix, region: Region, factor: float) -> None:
     """Zero the dropped among a region's weights or gradients, and scale the rest."""
     threshold = job.dropping.threshold
     if not job.dropping.factor:
         return
-    for lane in range(0, region.block.rows, lanes(doubled(pairs.data))):
+    for lane in range(0, region.block.rows, lanes(doubled(terms.data))):
         for key in range(region.keys):
-            at, drawn = doubled(cut(pairs, key, lane).data), cut(draws, key, lane).data
+            at, drawn = doubled(cut(terms, key, lane).data), cut(draws, key, lane).data
             store(at, load(at) * select(load(doubled(drawn)) < threshold, 0.0, factor))

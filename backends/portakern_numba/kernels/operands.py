@@ -1,8 +1,8 @@
 """Lay out the operands of a product: as floats, or as pairs of bfloat16.
 
 A pair holds two numbers that are neighbours along the product's depth. A kernel that
-is compiled to read bfloat16 multiplies pairs, and gets the second form of each function
-here. The first does little or nothing.
+calls these functions, and is compiled to read bfloat16, gets the second form of each
+and so multiplies pairs. The first does little or nothing.
 """
 
 from typing import Any
@@ -68,6 +68,20 @@ def _pack_rows(scratch: Any, matrix: Matrix, rows: int, columns: int) -> None:
 
 
 @inline
+def round_as_packed(scratch: Any, matrix: Matrix, rows: int, columns: int) -> None:
+    """Give floats the values that packing would leave them."""
+
+
+@for_pairs(round_as_packed)
+def _round_to_bfloat16(scratch: Any, matrix: Matrix, rows: int, columns: int) -> None:
+    for row in range(rows):
+        for column in range(0, columns, lanes(matrix.data)):
+            at = cut(matrix, row, column).data
+            # As a float, a pair whose first is zero equals its second.
+            store(at, pair_vectors(splat(at, 0.0), load(at)))
+
+
+@inline
 def packed_row(scratch: Any, row: int) -> int:
     """Say where `pack_rows` leaves an even row."""
     return row
@@ -126,7 +140,7 @@ def begin_tile(scratch: Any) -> None:
 
 @for_pairs(begin_tile)
 def _forget_pairs(scratch: Any) -> None:
-    scratch.paired[0] = 0
+    scratch.pairs_of[0] = 0
 
 
 @inline
@@ -142,7 +156,7 @@ def _paired_by_channel(
     scratch: Any, addresses: Pointer, keys: int, width: int, pitch: int
 ) -> Transposed:
     # The panels of a block mostly ask for the same keys. `only_seen` lists anew.
-    asked, last = address_of(addresses), scratch.paired
+    asked, last = address_of(addresses), scratch.pairs_of
     if last[0] != asked or last[1] != keys or asked == address_of(scratch.addresses):
         rows = Rows(stored_pointer(scratch), addresses)
         _pair_rows(Matrix(scratch.pairs, pitch), rows, keys, width)
@@ -152,7 +166,7 @@ def _paired_by_channel(
 
 @routine
 def _pair_rows(target: Matrix, source: Matrix | Rows, rows: int, columns: int) -> None:
-    """Join each two rows into one. An odd row is joined with zeros."""
+    """Join each two rows into one. A row that is left over is joined with zeros."""
     step = lanes(target.data)
     whole = columns - columns % step
     for pair in range(rows >> 1):

@@ -105,7 +105,8 @@ def rotate(job: RopeJob, scratch: RopeScratch, task: int) -> None:
 def _head_at(
     job: RopeJob, scratch: RopeScratch, batch: int, head: int, first: int, token: int
 ) -> Head:
-    across_heads = job.weight.width > job.x.width
+    weight: Tensor = job.weight
+    across_heads = weight.width > job.x.width
     return Head(
         _row(job.x, scratch, batch, head, first + token),
         _row(job.out, scratch, batch, head, first + token),

@@ -101,9 +101,11 @@ class _Planner:
         precision, kv = precision_of(form.q), form.kv
         acc_dtype, stored = precision.acc_dtype, kv.k.dtype
         self.extras = extras = has_extras(form.scoring)
-        self.may_decode, paired = may_decode, pair_dtype(form)
+        self.may_decode, self.paired = may_decode, pair_dtype(form) is not None
         # All of them now, so that no later shape stalls to compile.
-        self.tiled = load_kernel("attention.attend", acc_dtype, paired, extras)
+        self.tiled = load_kernel(
+            "attention.attend", acc_dtype, pair_dtype(form), extras
+        )
         if may_decode:
             self.decode = load_kernel("decode.attend", acc_dtype, stored, extras)
             self.staged_decode = load_kernel("decode.attend", acc_dtype, None, extras)
@@ -111,9 +113,9 @@ class _Planner:
         self.precision, self.floor = precision, mask_floor(form.scoring)
         self.sizes = form.q.shape, kv.kv_heads, kv.value_dim
         self.slots = 0 if form.indices is None else form.indices.shape[3]
-        self.itemsize, self.paired = ITEMSIZE[stored], bool(paired)
-        # An odd row's last pair would reach beyond it.
-        self.is_operand = form.q.shape[3] % 2 == 0 if paired else stored == acc_dtype
+        self.itemsize = ITEMSIZE[stored]
+        is_even = form.q.shape[3] % 2 == 0  # Else a key's last pair reaches past it.
+        self.is_operand = is_even if self.paired else stored == acc_dtype
         self.ragged = any(n % precision.lanes for n in (form.q.shape[3], kv.value_dim))
 
     def plan(

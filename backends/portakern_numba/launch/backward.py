@@ -49,8 +49,8 @@ class _Plan(NamedTuple):
 def prepare_backward(form: BackwardCall) -> Run:
     precision = precision_of(form.q)
     extras = has_extras(form.scoring) or form.addend is not None
-    paired = pair_dtype(form)
-    kernel = load_kernel("backward.differentiate", precision.acc_dtype, paired, extras)
+    stored = pair_dtype(form)
+    kernel = load_kernel("backward.differentiate", precision.acc_dtype, stored, extras)
     shapes = [] if form.addend is None else [f"scoring.{form.addend}.shape"]
     find_plan = memoise(form, partial(_plan, form, precision), "kv.kv_len", *shapes)
 
@@ -61,9 +61,7 @@ def prepare_backward(form: BackwardCall) -> Run:
         places = (q, call.dq_out), (kv.k, call.dk_out), (kv.v, call.dv_out)
         dq, dk, dv = (_gradient(*place, precision, form) for place in places)
         dbias = dbias_shape and begin_sums(call, dbias_shape)
-        # The two terms of a logit's gradient cancel only if they share their dout.
-        dout = call.dout.astype(q.dtype, copy=False) if paired else call.dout
-        inputs = q, kv, scoring, band, tiling, call.result, dout, call.lse
+        inputs = q, kv, scoring, band, tiling, call.result, call.dout, call.lse
         others = call.dlse, dq, dk, dv, dbias, dropping_of(scoring.dropout), chains
         for round_number in range(tiling.splits):
             job = BackwardJob(*inputs, *others, pitch, round_number)

@@ -102,7 +102,7 @@ def extra_scratch(rows: int, tile: int) -> dict[str, int]:
 
 def pair_scratch(keys: int, pitch: int) -> dict[str, int]:
     """Size what `kernels.operands.by_channel` needs."""
-    return {"pairs": ceil_div(keys, 2) * pitch, "paired": 2}
+    return {"pairs": ceil_div(keys, 2) * pitch, "pairs_of": 2}
 
 
 def dropping_of(dropout: float | None) -> Dropping | None:

@@ -81,7 +81,10 @@ def narrow(builder: Any, vector: Any, stored: str) -> Any:
         return _narrow_bfloat16(builder, vector)
     rounded, usual = bfloat16.emit_round(builder, vector), builder.block
     with builder.if_then(bfloat16.emit_would_flush(builder, vector), likely=False):
-        kept, rare = _narrow_bfloat16(builder, vector), builder.block
+        # A NaN's bits must not depend on the other lanes, which may be stale padding.
+        is_nan = builder.fcmp_unordered("uno", vector, vector)
+        kept = builder.select(is_nan, rounded, _narrow_bfloat16(builder, vector))
+        rare = builder.block
     result = builder.phi(rounded.type)
     result.add_incoming(rounded, usual)
     result.add_incoming(kept, rare)

@@ -102,12 +102,12 @@ def multiply_strip(builder: Any, *args: Value) -> Any:
     def sum_over_depth(sums: LaneSums | BlockSums, rows: int, vectors: int) -> None:
         count = builder.udiv(depth, WORD(sums.depth))
         repeat_by = partial(_unrolled_loop, builder, count, sums.step)
+        steps = _ITERATION_STEPS // sums.depth
         if b.form is Rows:
             read = vectors * _vector_bytes(b)
             steps = 2 if read < _ITERATION_BYTES else 1
             repeat_by(steps, partial(prefetcher.fetch, steps * read))
         elif rows >= TILE_ROWS - 1 and vectors == TARGET.panel_vectors:
-            steps = _ITERATION_STEPS // sums.depth
             # Most of the time is spent here, so it pays not to ask in every iteration.
             with builder.if_else(prefetcher.has_more()) as (busy, idle):
                 with busy:
@@ -116,7 +116,7 @@ def multiply_strip(builder: Any, *args: Value) -> Any:
                     repeat_by(steps)
         elif rows == TILE_ROWS:
             # With few queries, k is read faster than memory gives it unasked.
-            repeat_by(_ITERATION_STEPS, partial(prefetcher.fetch, _ITERATION_BYTES))
+            repeat_by(steps, partial(prefetcher.fetch, _ITERATION_BYTES))
         else:
             repeat_by(1)
 

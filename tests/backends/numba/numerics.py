@@ -18,7 +18,13 @@ def _converted(values, dtype):
     pairs = np.zeros((values.size // 32, 64), dtype)
     pairs[:, :32] = 1
     cos = values.reshape(-1, 32)
-    return pk.rope(pairs, cos, np.zeros_like(cos), backend="numba")[:, :32].ravel()
+    tables = cos, np.zeros_like(cos)
+    converted = pk.rope(pairs, *tables, backend="numba")[:, :32].ravel()
+    # Interleaved pairs are rounded by other code.
+    pairs[:] = np.tile([1, 0], 32)
+    interleaved = pk.rope(pairs, *tables, interleaved=True, backend="numba")
+    _assert_identical(interleaved[:, ::2].ravel(), converted)
+    return converted
 
 
 def _assert_identical(actual, expected):

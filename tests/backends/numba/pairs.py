@@ -86,7 +86,8 @@ def check_one_key_has_no_score_gradient():
     saved = NUMBA.run(pk.attention, q, k, v, out=out, return_lse=True, **options)
     for given in (dout, normal(rng, dout.shape)):
         dq, dk, dv = NUMBA.run(pk.attention_backward, given, q, k, v, *saved, **options)
-        assert max(abs(dq).max(), abs(dk).max()) < 1e-5 < 1 < abs(dv).max()
+        assert abs(np.concatenate([dq, dk], None)).max() < 1e-5
+        assert abs(dv).max() > 1
 
 
 def check_huge_logits():
@@ -95,12 +96,35 @@ def check_huge_logits():
     x, v = x.astype("bfloat16"), np.ones((50, 1, 4, 1), "bfloat16")
     for q_len in (1, 20):
         q, dout = x.repeat(q_len, 2), np.ones((50, 1, q_len, 1), "bfloat16")
-        *_, dv = checks.gradients(NUMBA, dout, q, x.repeat(4, 2), v)
+        dq, dk, dv = checks.gradients(NUMBA, dout, q, x.repeat(4, 2), v)
+        assert not np.concatenate([dq, dk], None).any(), "the values are all equal"
         limit = tolerance(NUMBA, "bfloat16")
         np.testing.assert_allclose(dv.astype(float), q_len / 4, limit)
 
 
+def check_a_nan_has_one_spelling():
+    """A subnormal number sends its whole vector to another way of rounding."""
+    x, cos = np.ones((2, 64), "bfloat16"), np.ones((2, 32), np.float32)
+    cos[:, 0], cos[1, 1] = np.nan, 1e-39
+    for interleaved in (False, True):
+        out = NUMBA.run(pk.rope, x, cos, np.zeros_like(cos), interleaved=interleaved)
+        assert np.isnan(out[0, 0])
+        assert out[0, 0].tobytes() == out[1, 0].tobytes()
+
+
+def check_a_wider_dout_may_have_any_padding():
+    dout, *qkv = cases.backward_inputs(np.random.default_rng(0), SHAPES[0], "bfloat16")
+    options = {"mask": np.arange(SHAPES[0].q_len)[:, None] > 2}
+    wide = dout.astype(np.float32)
+    wide.view(np.uint32)[:, :, :3] = 0x7F800001  # Casting this NaN would warn.
+    both = (_results(given, *qkv, **options) for given in (wide, dout))
+    for pair in zip(*both, strict=True):
+        assert_same(*pair)
+
+
 CHECKS = [
+    check_a_nan_has_one_spelling,
+    check_a_wider_dout_may_have_any_padding,
     check_hidden_partners,
     check_visible_nan,
     check_logits_are_not_rounded,

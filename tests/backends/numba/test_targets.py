@@ -1,7 +1,7 @@
 """Right results, and no stray access, for each kind of CPU that kernels are built for.
 
 LLVM splits or widens vectors to suit the host, so every width runs here. Code for
-real AVX-512 and AArch64 processors is only compiled.
+other processors' own instructions is only compiled.
 """
 
 import platform
