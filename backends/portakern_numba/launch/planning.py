@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from portakern._contract.calls import KeyedCall, Scoring
+from portakern._contract.calls import AttentionCall, BackwardCall, KeyedCall, Scoring
 from portakern._contract.dropout import DRAWS, threshold
 from portakern._contract.dtypes import FLOATS, Array, acc_dtype, dtype_name
 from portakern._contract.lse import COARSE, is_coarse
@@ -51,9 +51,17 @@ def precision_of(array: Array) -> Precision:
     return Precision(dtype, ITEMSIZE[dtype], lanes, lanes * TARGET.panel_vectors)
 
 
+def keeps_digits(call: KeyedCall) -> bool:
+    """Say whether a call asks for, or brings, a result more precise than its q."""
+    if isinstance(call, BackwardCall):
+        return call.unrounded or dtype_name(call.result) != dtype_name(call.q)
+    return isinstance(call, AttentionCall) and call.unrounded
+
+
 def pair_dtype(form: KeyedCall) -> str | None:
     """Return "bfloat16" if a call's tile products take it as it is, in pairs."""
-    fits = form.q.dtype == form.kv.k.dtype == "bfloat16"
+    fits = dtype_name(form.q) == dtype_name(form.kv.k) == "bfloat16"
+    fits = fits and not keeps_digits(form)  # Pairs would round the weights.
     return "bfloat16" if fits and TARGET.pair_product else None
 
 

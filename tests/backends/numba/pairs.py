@@ -4,6 +4,7 @@ A pair joins two keys, two queries or two channels, of which only one may take p
 """
 
 import hashlib
+import itertools
 
 import numpy as np
 
@@ -81,25 +82,40 @@ def check_one_key_has_no_score_gradient():
     """Its weight is exactly 1, whatever dropout's factor and the dtype of dout."""
     rng = np.random.default_rng(0)
     dout, q, k, v = cases.backward_inputs(rng, SHAPES[0], "bfloat16")
-    options = {"window": (0, 0), "dropout": 0.3, "seed": 1}
-    out = np.empty(dout.shape, np.float32)
-    saved = NUMBA.run(pk.attention, q, k, v, out=out, return_lse=True, **options)
     for given in (dout, normal(rng, dout.shape)):
-        dq, dk, dv = NUMBA.run(pk.attention_backward, given, q, k, v, *saved, **options)
+        dq, dk, dv = checks.gradients(NUMBA, given, q, k, v, window=(0, 0))
         assert abs(np.concatenate([dq, dk], None)).max() < 1e-5
         assert abs(dv).max() > 1
+    out = NUMBA.run(pk.attention, q, k, v, window=(0, 0), dropout=0.3, seed=1)
+    kept = v[:, :, -q.shape[2] :].astype(np.float32) * np.float32(1 / 0.7)
+    assert 0.6 < np.mean(out != 0) < 0.8
+    assert ((out == 0) | (out == kept.astype("bfloat16"))).all()
 
 
 def check_huge_logits():
-    """Forward and backward must round them alike, after a decoding step too."""
+    """Backward must know the forward kernel's lse, whichever each of them is."""
     x = normal(np.random.default_rng(0), (50, 1, 1, 128), "bfloat16") * 1024
     x, v = x.astype("bfloat16"), np.ones((50, 1, 4, 1), "bfloat16")
-    for q_len in (1, 20):
-        q, dout = x.repeat(q_len, 2), np.ones((50, 1, q_len, 1), "bfloat16")
-        dq, dk, dv = checks.gradients(NUMBA, dout, q, x.repeat(4, 2), v)
+    dtypes, limit = ("bfloat16", "float32"), tolerance(NUMBA, "bfloat16")
+    for q_len, written, given in itertools.product((1, 20), dtypes, dtypes):
+        q, k = x.repeat(q_len, 2), x.repeat(4, 2)
+        dout = np.ones((50, 1, q_len, 1), "bfloat16")
+        out = np.empty(dout.shape, written)
+        out, lse = NUMBA.run(pk.attention, q, k, v, out=out, return_lse=True)
+        inputs = dout, q, k, v, out.astype(given), lse
+        dq, dk, dv = NUMBA.run(pk.attention_backward, *inputs)
         assert not np.concatenate([dq, dk], None).any(), "the values are all equal"
-        limit = tolerance(NUMBA, "bfloat16")
         np.testing.assert_allclose(dv.astype(float), q_len / 4, limit)
+
+
+def check_a_float32_out_keeps_every_digit():
+    """Keys with an offset would magnify any rounding of the scores' gradients."""
+    dout, *qkv = cases.backward_inputs(np.random.default_rng(0), SHAPES[0], "bfloat16")
+    qkv[1] += 64
+    out = np.empty(dout.shape, np.float32)
+    saved = NUMBA.run(pk.attention, *qkv, out=out, return_lse=True)
+    results = NUMBA.run(pk.attention_backward, dout, *qkv, *saved)
+    checks.assert_gradients(NUMBA, results, dout, *qkv)
 
 
 def check_a_nan_has_one_spelling():
@@ -130,6 +146,7 @@ CHECKS = [
     check_logits_are_not_rounded,
     check_one_key_has_no_score_gradient,
     check_huge_logits,
+    check_a_float32_out_keeps_every_digit,
 ]
 
 
