@@ -10,8 +10,10 @@ ARM := .venv-arm
 demo: .venv/installed
 	$(BIN)/python -m portakern check
 
+# Idle threads of OpenMP and OpenBLAS would spin on the other worker's core.
 test: .venv/tools
-	$(BIN)/python -m pytest --numprocesses auto --dist worksteal
+	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 \
+		$(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
 # QEMU shows LLVM the host's /proc/cpuinfo, so the CPU must be named.
 test-arm: $(ARM)/installed

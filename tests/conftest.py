@@ -4,6 +4,7 @@
 JAX arrays.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -27,6 +28,12 @@ OPENERS = {
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "frameworks: also run on PyTorch and JAX")
+
+
+def pytest_collection_finish():
+    # Or every search for cycles would walk the frameworks, and all the tests.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_generate_tests(metafunc):
