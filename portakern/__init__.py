@@ -6,6 +6,7 @@ from portakern._ops.backward import attention_backward
 from portakern._ops.indexer import lightning_indexer
 from portakern._ops.merge import merge_attention
 from portakern._ops.packed import packed_key_range
+from portakern._ops.quantize import quantize
 from portakern._ops.rope import qk_norm_rope, rope
 from portakern._ops.sparse import sparse_attention
 from portakern._ops.weights import attention_weights
@@ -32,6 +33,7 @@ __all__ = [
     "merge_attention",
     "packed_key_range",
     "qk_norm_rope",
+    "quantize",
     "rope",
     "rope_tables",
     "rope_tables_from_config",

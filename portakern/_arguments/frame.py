@@ -44,6 +44,7 @@ class Frame:
             raise ValueError(f"{name} must have shape {axes}, got {array.shape}")
         self._hint = f"; shapes were read as {axes}: did you mean layout={other!r}?"
         self.batch: tuple[int, ...] = array.shape[:-3]
+        self.layout = layout
         self.seq_major = layout == "bshd" and self.rank > 2
         self._absent = max(4 - self.rank, 0)  # the batch axis, and even the head axis
         self.lead = self.enter(array)
@@ -61,7 +62,10 @@ class Frame:
 
     def main(self, name: str, value: Any) -> Operand:
         """Check another float array of the first one's rank and batch axes."""
-        array = _floats(name, self.sibling(name, value))
+        return self.alike(name, _floats(name, self.sibling(name, value)))
+
+    def alike(self, name: str, array: Operand) -> Operand:
+        """Do that for a `sibling` of any dtype."""
         if array.ndim != self.rank or array.shape[:-3] != self.batch:
             raise ValueError(
                 f"{name} must have {self.rank} axes and the batch axes {self.batch}, "

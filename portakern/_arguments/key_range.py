@@ -30,6 +30,12 @@ def lower_key_range(
     ends = (None, None) if key_range is None else key_range
     start, stop = pair("key_range", ends, "(start, stop)")
     is_placed = causal or window is not None or alibi_slopes is not None
+    if q_offset is None and is_placed and kv.block_table is not None:
+        raise ValueError(
+            "q_offset must be given with causal, window or alibi_slopes and a "
+            "block_table: the default puts the queries at the end of the last page. "
+            "Pass q_offset=lengths - q_len"
+        )
     if q_offset is None and is_placed and stop is not None:
         apply(_check_equal_lengths, q_len, kv)
     start, starts = _bound(frame, "key_range[0]", start)

@@ -2,46 +2,14 @@
 
 from typing import Any
 
-from portakern._arguments.casts import unmixed
 from portakern._arguments.destination import Destination
 from portakern._arguments.frame import Frame, broadcasts
+from portakern._arguments.key_values import divides
 from portakern._arguments.mask_hints import mask_hint
 from portakern._arguments.scalars import flag, score_cap, softmax_scale
 from portakern._contract.calls import AttentionCall, KeyRange, KeyValues, Scoring
 from portakern._contract.dtypes import FLOATS
 from portakern._plans.tape import Operand, apply
-
-
-def check_keys(frame: Frame, k: Any) -> KeyValues:
-    k = frame.main("k", k)
-    q_heads, q_len, q_dim = frame.lead.shape[-3:]
-    kv_heads, kv_len, k_dim = k.shape[-3:]
-    if k_dim != q_dim:
-        raise ValueError(f"k must have q's head size, {q_dim}, got {k_dim}")
-    if not _divides(kv_heads, q_heads):
-        raise ValueError(
-            f"k's head count must divide q's, {q_heads}, got {kv_heads}"
-            + frame.layout_hint(_divides(kv_len, q_len))
-        )
-    return KeyValues(k)
-
-
-def _divides(kv_heads: int, q_heads: int) -> bool:
-    return (q_heads % kv_heads if kv_heads else q_heads) == 0
-
-
-def check_key_values(frame: Frame, k: Any, v: Any) -> KeyValues:
-    k, v = unmixed(check_keys(frame, k).k, frame.main("v", v))
-    if v.shape[:-1] != k.shape[:-1]:
-        raise ValueError(
-            f"v must match the shape of k, {frame.caller_shape(k.shape)}, in all but "
-            f"the last axis, got {frame.caller_shape(v.shape)}"
-        )
-    if v.dtype != k.dtype:
-        raise TypeError(
-            f"v must have k's dtype, {k.dtype}, got {v.dtype}; cast one of them"
-        )
-    return KeyValues(k, v)
 
 
 def per_head(frame: Frame, name: str, value: Any) -> Operand | None:
@@ -108,7 +76,7 @@ def _per_pair(frame: Frame, kv: KeyValues, name: str, array: Operand) -> Operand
         hint = mask_hint(_spelt(name, array), array.shape, wanted, kv.kv_heads)
         exchanged = (*frame.batch, full[-2], full[-3], kv.kv_heads)
         hint += frame.layout_hint(
-            _divides(kv.kv_len, full[-2])
+            divides(kv.kv_len, full[-2])
             and fits
             and broadcasts(array.shape, exchanged[len(exchanged) - array.ndim :])
         )

@@ -7,7 +7,9 @@ from portakern._contract.key_range import FAR, shift_and_clip
 from portakern._libraries import Library
 from portakern._libraries.numpy import without_repeats
 
-_FEW = 32  # Below this size, Python finds an array's extremes sooner than NumPy does.
+_FEW = (
+    4096  # Up to this size, even a copy costs less than NumPy's `max` takes to start.
+)
 
 
 def place(array: Array, library: Library, like: Array, addend: str) -> Array:
@@ -44,7 +46,6 @@ def extremes(array: Array, library: Library) -> tuple[int, int] | None:
     if values is None or values.size == 0:
         return None
     if values.size < _FEW:
-        listed = values.ravel().tolist()
-        return min(listed), max(listed)
+        return values.item(values.argmin()), values.item(values.argmax())
     values = without_repeats(values)
     return int(values.min()), int(values.max())

@@ -2,7 +2,7 @@
 
 An array field declares its axes, which is all that batching, ``vmap`` and Dask know
 of it. An axis marked ``?`` may have size 1, and then broadcasts. An option's default
-means that it is not set.
+means that it is not set. A block table renames some axes: see `fields.fields_of`.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ WRITTEN = object()
 Results: TypeAlias = tuple[Array, ...]
 Queries: TypeAlias = Annotated[Array, "batch q_heads queries dim"]
 Keys: TypeAlias = Annotated[Array, "batch kv_heads keys dim"]
+PerKey: TypeAlias = Annotated[Array, "batch? kv_heads? keys?"]
 PerQuery: TypeAlias = Annotated[Array, "batch q_heads queries"]
 QueryIndex: TypeAlias = Annotated[Array, "batch? queries?"]
 PerPair: TypeAlias = Annotated[Array, "batch? q_heads? queries? keys?"]
@@ -39,8 +40,33 @@ class BackwardRule(NamedTuple):
 
 
 class KeyValues(NamedTuple):
-    k: Keys  # any float, not always q's
+    """Keys and values, as they are stored. Only forward calls take a *cache*.
+
+    If, and only if, k has 8 bits, each of k and v has a scale or a factor, and stands
+    for its product with that, in the accumulation dtype.
+
+    With a table, k, v and their scales are *pools*, with the axes ``pages`` and
+    ``page_rows`` for ``batch`` and ``keys``. Key ``j`` of batch row ``b`` is row
+    ``j % page_size`` of page ``block_table[b, j // page_size]``. A negative entry
+    hides its keys. One past the pool gives them NaN scores, and is never followed.
+    """
+
+    k: Keys  # any float, not always q's, or one of `dtypes.EIGHT_BITS`
     v: Keys = None  # k's dtype
+    block_table: Annotated[Array, "batch? entries"] = None
+    k_scale: PerKey = None  # any float
+    v_scale: PerKey = None
+    k_factor: float | None = None  # one scale for all
+    v_factor: float | None = None
+
+    @property
+    def is_cache(self) -> bool:
+        options = self.block_table, self.k_scale, self.k_factor
+        return any(option is not None for option in options)
+
+    @property
+    def is_empty(self) -> bool:
+        return _any_empty(self.k, self.v, self.block_table)
 
     @property
     def kv_heads(self) -> int:
@@ -50,6 +76,8 @@ class KeyValues(NamedTuple):
     @property
     def kv_len(self) -> int:
         length: int = self.k.shape[-2]
+        if self.block_table is not None:
+            length = length * self.block_table.shape[-1]
         return length
 
     @property
@@ -182,7 +210,7 @@ class AttentionCall(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return _any_empty(self.q, *self.kv, self.indices)
+        return _any_empty(self.q, self.indices) or self.kv.is_empty
 
     @property
     def results(self) -> list[Result]:
@@ -197,7 +225,8 @@ class AttentionCall(NamedTuple):
             (out, lse), (dout, dlse) = results, douts
             return BackwardCall(*self[:3], out, dout, lse, dlse, False, self.seq_major)
 
-        return BackwardRule(build, ("q", "k", "v")) if self.indices is None else None
+        has_kernel = self.indices is None and not self.kv.is_cache
+        return BackwardRule(build, ("q", "k", "v")) if has_kernel else None
 
 
 class BackwardCall(NamedTuple):
@@ -235,7 +264,7 @@ class BackwardCall(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return _any_empty(self.q, *self.kv)
+        return _any_empty(self.q) or self.kv.is_empty
 
     @property
     def results(self) -> list[Result]:
@@ -268,7 +297,7 @@ class WeightsCall(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return _any_empty(self.q, self.kv.k)
+        return _any_empty(self.q) or self.kv.is_empty
 
     @property
     def results(self) -> list[Result]:
@@ -298,7 +327,7 @@ class IndexerCall(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return _any_empty(self.q, self.kv.k) or self.top_k == 0
+        return _any_empty(self.q) or self.kv.is_empty or self.top_k == 0
 
     @property
     def results(self) -> list[Result]:

@@ -19,6 +19,7 @@ FLOATS = {
     "float32": Float("float32", -3.4028234663852886e38),
     "float64": Float("float64", -1.7976931348623157e308),
 }
+EIGHT_BITS = {"int8": 127.0, "float8_e4m3fn": 448.0}  # what `quantize` scales up to
 INTEGERS = frozenset(f"{s}int{n}" for s in ("", "u") for n in (8, 16, 32, 64))
 
 # NumPy takes microseconds to name a dtype. PyTorch's stay out of this table, or

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar, cast, get_args
 
-from portakern._contract.calls import WRITTEN, Call
+from portakern._contract.calls import WRITTEN, Call, KeyValues, RopeCall
 from portakern._contract.dtypes import Array, dtype_name
 
 AnyCall = TypeVar("AnyCall", bound=Call)
@@ -45,6 +45,23 @@ def _declared(kind: Any) -> Iterator[tuple[str, Field]]:
 FIELDS: dict[type, dict[str, Field]] = {x: dict(_declared(x)) for x in get_args(Call)}
 _DEFAULTS = {x: {n: f.default for n, f in FIELDS[x].items()} for x in FIELDS}
 _ARRAYS = {x: [(n, f) for n, f in FIELDS[x].items() if f.axes] for x in FIELDS}
+_POOL_AXES = {"batch": "pages", "keys": "page_rows"}
+_VARYING = "keys", "pages", "entries"
+
+
+def _pooled(name: str, field: Field) -> Field:
+    if name not in KeyValues._fields or "keys" not in field.axes:
+        return field
+    return field._replace(axes=tuple(_POOL_AXES.get(x, x) for x in field.axes))
+
+
+_PAGED = {x: {n: _pooled(n, f) for n, f in FIELDS[x].items()} for x in FIELDS}
+
+
+def fields_of(call: Call) -> dict[str, Field]:
+    """Declare this very call's fields. A pool has no batch axes, and no ``keys``."""
+    is_paged = not isinstance(call, RopeCall) and call.kv.block_table is not None
+    return (_PAGED if is_paged else FIELDS)[type(call)]
 
 
 def flatten(record: Any) -> dict[str, Any]:
@@ -80,10 +97,10 @@ def arrays_of(call: Call) -> dict[str, Array]:
 
 def map_fields(function: Callable[[Array, Field], Any], call: AnyCall) -> AnyCall:
     """Rebuild a call with a function of each array and its declaration."""
-    values = flatten(call)
-    for name, field in _ARRAYS[type(call)]:
+    values, fields = flatten(call), fields_of(call)
+    for name, _ in _ARRAYS[type(call)]:
         if values[name] is not None:
-            values[name] = function(values[name], field)
+            values[name] = function(values[name], fields[name])
     return build(type(call), values)
 
 
@@ -107,17 +124,18 @@ def options_set(call: Call) -> dict[str, Any]:
 def form_of(call: AnyCall) -> AnyCall:
     """Keep what all the calls of one plan share. Arrays become `Spec`, numbers `...`.
 
-    So a form holds no ``out``, no stride, no ``kv_len`` and no size that may broadcast.
+    So a form holds no ``out``, no stride, no ``kv_len``, no count of pages and no size
+    that may broadcast.
     """
     values: dict[str, Any] = {}
     for name, value in options_set(call).items():
-        axes, broadcasts, written, _ = FIELDS[type(call)][name]
+        axes, broadcasts, written, _ = fields_of(call)[name]
         if not axes:
             values[name] = value if value is True else ...
         elif not written:
             sizes = zip(axes, broadcasts, value.shape, strict=True)
             shape = [
-                n if type(n) is int and not free and axis != "keys" else None
+                n if type(n) is int and not free and axis not in _VARYING else None
                 for axis, free, n in sizes
             ]
             values[name] = Spec(tuple(shape), dtype_name(value))

@@ -9,10 +9,10 @@ from portakern._contract.backend import Run
 from portakern._contract.calls import BackwardCall, Call, Results
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import (
-    FIELDS,
     Field,
     arrays_of,
     destinations,
+    fields_of,
     flatten,
     map_fields,
     replace,
@@ -58,7 +58,7 @@ def _placed(result: Array, place: Array | None) -> Array:
 
 
 def _run_mapped(library: Library, runs: Sequence[Run], depth: int, call: Call) -> None:
-    fields, mapped = FIELDS[type(call)], destinations(call)[0].shape[:depth]
+    fields, mapped = fields_of(call), destinations(call)[0].shape[:depth]
     for name, array in arrays_of(call).items():
         # Positions name rows of one table, so tables cannot differ within a batch.
         shared = not _has_batch(fields[name]) or "rows" in fields[name].axes
@@ -84,7 +84,7 @@ def _run_mapped(library: Library, runs: Sequence[Run], depth: int, call: Call) -
 
 def run_folded(library: Library, runs: Sequence[Run], call: Call) -> Results:
     """Fold the batch axes, and loop where that would copy. `runs` has one for each."""
-    batch, fields = tuple(call.q.shape[:-3]), FIELDS[type(call)]
+    batch, fields = tuple(call.q.shape[:-3]), fields_of(call)
     arrays = [x for name, x in arrays_of(call).items() if _has_batch(fields[name])]
     folds = all(_folds_freely(library, array, batch) for array in arrays)
     addend = _addend(call)

@@ -14,15 +14,15 @@ from portakern._libraries.base import Library
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
+    if name not in ("bfloat16", "float8_e4m3fn"):
         return np.dtype(name)
     # It takes longer to import than the rest of the package.
     if "ml_dtypes" not in sys.modules:
         import_whole("ml_dtypes")
     import ml_dtypes  # torch.compile can follow only this way to import.
 
-    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return bfloat16
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def as_numpy(name: str, value: object) -> Array:

@@ -5,7 +5,8 @@ from typing import Any
 from portakern._arguments.dropout import with_dropout
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
-from portakern._arguments.operands import attend, check_key_values, lower_scoring
+from portakern._arguments.key_values import check_key_values
+from portakern._arguments.operands import attend, lower_scoring
 from portakern._contract.calls import AttentionCall
 from portakern._contract.dtypes import Array
 from portakern._plans.signature import planned
@@ -29,6 +30,9 @@ def attention(
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: Array | int | None = None,
+    block_table: Array | None = None,
+    k_scale: Array | float | None = None,
+    v_scale: Array | float | None = None,
     return_lse: bool = False,
     layout: Layout = "bhsd",
     out: Array | None = None,
@@ -51,7 +55,7 @@ def attention(
         then `mask` and ``lse`` have no head axis either.
     k : array, shape ``(*batch, kv_heads, kv_len, dim)``
         Query head ``h`` reads head ``h // (q_heads // kv_heads)``. The dtype may
-        differ from that of `q`.
+        differ from that of `q`, and with `k_scale` may be int8 or float8_e4m3fn.
     v : array, shape ``(*batch, kv_heads, kv_len, value_dim)``
         Of the same dtype as `k`.
     causal : bool
@@ -61,7 +65,7 @@ def attention(
     q_offset : int, or integers of shape batch or ``(*batch, q_len)``, optional
         By default ``kv_len - q_len``: the queries are the newest tokens. It must
         be given when `causal`, `window` or `alibi_slopes` meets a `key_range` stop
-        and the two lengths differ.
+        and the two lengths differ, or meets a `block_table`.
     key_range : (start, stop), optional
         See only ``start <= j < stop``. Each is None, an int, or integers of shape
         ``(*batch, q_len)``, where axes of size 1 broadcast.
@@ -86,6 +90,17 @@ def attention(
     seed : int in ``[0, 2**63)``, or an integer array of one element, optional
         With the batch row, the head, ``i`` and ``j``, it alone decides which weights
         are dropped. For tensors, the default comes from PyTorch's generator.
+    block_table : integers, shape ``(*batch, n)``, optional
+        Makes `k` and `v` pools of shape ``(pages, kv_heads, page_size, dim)``, or
+        ``(pages, page_size, kv_heads, dim)`` with ``"bshd"``. Key ``j`` is row
+        ``j % page_size`` of page ``block_table[..., j // page_size]``, and ``kv_len``
+        is ``n * page_size``. A negative entry hides its keys. One of ``pages`` or
+        more raises `ValueError`, or where checking would stall a device or a trace,
+        gives NaN to the queries that see its keys.
+    k_scale, v_scale : float or array, optional
+        Required with 8 bits, and only then: the key is ``k * k_scale``. An array has
+        the shape of `k` without its last axis, where axes of size 1 broadcast.
+        See `quantize`.
     return_lse : bool
         Also return the natural log of each softmax's denominator.
     layout : {"bhsd", "bshd"}
@@ -113,7 +128,7 @@ def attention(
            [3. ]], dtype=float32)
     """
     frame = Frame("q", q, layout)
-    kv = check_key_values(frame, k, v)
+    kv = check_key_values(frame, k, v, block_table, (k_scale, v_scale))
     keys = lower_key_range(frame, kv, causal, window, q_offset, key_range, alibi_slopes)
     scoring = lower_scoring(frame, kv, keys, scale, softcap, mask, bias, alibi_slopes)
     scoring = with_dropout(frame, scoring, dropout, seed, may_draw=True)

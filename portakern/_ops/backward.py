@@ -6,7 +6,8 @@ from portakern._arguments.casts import in_dtype
 from portakern._arguments.dropout import with_dropout
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
-from portakern._arguments.operands import check_key_values, lower_scoring
+from portakern._arguments.key_values import check_key_values
+from portakern._arguments.operands import lower_scoring
 from portakern._arguments.scalars import flag
 from portakern._contract.calls import BackwardCall
 from portakern._contract.dtypes import Array

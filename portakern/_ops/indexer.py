@@ -4,7 +4,7 @@ from typing import Any
 
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.key_range import MOVING, Bounds, lower_key_range
-from portakern._arguments.operands import check_keys
+from portakern._arguments.key_values import check_keys
 from portakern._arguments.scalars import flag, integer
 from portakern._contract.calls import IndexerCall, Scoring
 from portakern._contract.dtypes import Array
@@ -24,6 +24,8 @@ def lightning_indexer(
     causal: bool = False,
     q_offset: Array | int | None = None,
     key_range: Bounds | None = None,
+    block_table: Array | None = None,
+    k_scale: Array | float | None = None,
     return_scores: bool = False,
     layout: Layout = "bhsd",
     backend: str | None = None,
@@ -44,7 +46,7 @@ def lightning_indexer(
         Shaped like `q` without its last axis. May be negative.
     top_k : int
         The number of keys to pick.
-    causal, q_offset, key_range, layout, backend
+    causal, q_offset, key_range, block_table, k_scale, layout, backend
         As in `attention`.
     return_scores : bool
         Also return the scores of the picked keys.
@@ -66,7 +68,7 @@ def lightning_indexer(
     array([[[ 1,  0,  2, -1]]], dtype=int32)
     """
     frame = Frame("q", q, layout, min_rank=3)
-    kv, top_k = check_keys(frame, k), integer("top_k", top_k)
+    kv, top_k = check_keys(frame, k, block_table, k_scale), integer("top_k", top_k)
     if kv.kv_len > _INT32_MAX:
         raise ValueError(f"k must have few enough keys for int32, got {kv.kv_len}")
     if not 0 <= top_k <= _INT32_MAX:

@@ -21,6 +21,7 @@ def packed_key_range(
     *,
     causal: bool = False,
     window: Window | None = None,
+    k_lengths: Array | None = None,
 ) -> tuple[Array, Array]:
     """Build the ``key_range`` that keeps packed sequences apart.
 
@@ -37,6 +38,9 @@ def packed_key_range(
         Cumulative key counts. By default the same as the queries'.
     causal, window
         As in `attention`, within each sequence.
+    k_lengths : integers, shape (sequences,), optional
+        How many keys each sequence has from ``cu_seqlens_k[b]`` on, if it does not
+        fill its room, as in a cache.
 
     Returns
     -------
@@ -58,9 +62,12 @@ def packed_key_range(
             f"got {len(k_ends)}"
         )
     check_size("cu_seqlens_q", "tokens", int(q_ends[-1]), PACKED)
-    start, stop = _ranges(q_ends, k_ends, behind, ahead)
+    k_starts, k_stops = k_ends[:-1], k_ends[1:]
+    if k_lengths is not None:
+        k_stops = k_starts + _lengths(k_lengths, k_stops - k_starts)
+    start, stop = _ranges(q_ends, k_starts, k_stops, behind, ahead)
 
-    for like in (cu_seqlens_q, cu_seqlens_k):
+    for like in (cu_seqlens_q, cu_seqlens_k, k_lengths):
         library = find_library(like)
         if library is not None and library is not NUMPY:
             dtype = np.int32 if library.dtype("int64", like) is None else np.int64
@@ -77,16 +84,20 @@ def packed_key_range(
 
 
 def _ranges(
-    q_ends: Array, k_ends: Array, behind: int | None, ahead: int | None
+    q_ends: Array,
+    k_starts: Array,
+    k_stops: Array,
+    behind: int | None,
+    ahead: int | None,
 ) -> tuple[Array, Array]:
-    total, unbounded = int(q_ends[-1]), int(q_ends[-1]) + int(k_ends[-1])
+    total, unbounded = int(q_ends[-1]), int(q_ends[-1]) + int(k_stops.max(initial=0))
     # One allocation fails at once if it cannot fit. Several would fill memory first.
     start, stop = np.empty((2, total), np.int64)
     for at in range(0, total, _BLOCK):
         run = slice(at, min(at + _BLOCK, total))
         query = np.arange(run.start, run.stop)
         end = np.searchsorted(q_ends, query, side="right")
-        start[run], stop[run] = first, last = k_ends[end - 1], k_ends[end]
+        start[run], stop[run] = first, last = k_starts[end - 1], k_stops[end - 1]
         position = query - q_ends[end] + last
         if behind is not None:
             start[run] = np.clip(position - min(behind, unbounded), first, last)
@@ -95,16 +106,37 @@ def _ranges(
     return start, stop
 
 
-def _boundaries(name: str, value: Any) -> NDArray[np.int64]:
+def _integers(name: str, value: Any) -> Array:
     library = find_library(value)
     if library is None:
-        ends = as_numpy(name, value)
+        array = as_numpy(name, value)
     else:
         value = library.accept(name, value)
         check_size(name, "entries", math.prod(value.shape), PACKED)
-        ends = library.to_host(value)
-    if ends.size and dtype_name(ends) not in INTEGERS:
-        raise TypeError(f"{name} must hold integers, got {dtype_name(ends)}; cast it")
+        array = library.to_host(value)
+    if array.size and dtype_name(array) not in INTEGERS:
+        raise TypeError(f"{name} must hold integers, got {dtype_name(array)}; cast it")
+    return array
+
+
+def _lengths(value: Any, room: NDArray[np.int64]) -> NDArray[np.int64]:
+    lengths = _integers("k_lengths", value)
+    if lengths.shape != room.shape:
+        raise ValueError(
+            f"k_lengths must have shape (sequences,) = {room.shape}, "
+            f"got {lengths.shape}"
+        )
+    if (wrong := np.flatnonzero((lengths < 0) | (lengths > room))).size:
+        raise ValueError(
+            f"k_lengths[{wrong[0]}] must be between 0 and {room[wrong[0]]}, the room "
+            f"that cu_seqlens_k gives that sequence, got {lengths[wrong[0]]}; with a "
+            "block_table, cu_seqlens_k counts keys, not pages"
+        )
+    return np.asarray(lengths, np.int64)
+
+
+def _boundaries(name: str, value: Any) -> NDArray[np.int64]:
+    ends = _integers(name, value)
     if ends.ndim != 1 or ends.size == 0:
         raise ValueError(f"{name} must have shape (sequences + 1,), got {ends.shape}")
     if ends[0] != 0 or np.any(ends[1:] < ends[:-1]):

@@ -3,8 +3,9 @@
 from typing import Any
 
 from portakern._arguments.frame import Frame, Layout, one_of
+from portakern._arguments.key_values import check_key_values
 from portakern._arguments.limits import SLOTS, check_size
-from portakern._arguments.operands import attend, check_key_values, lower_scoring
+from portakern._arguments.operands import attend, lower_scoring
 from portakern._arguments.placement import extremes
 from portakern._contract.calls import AttentionCall, KeyRange, KeyValues
 from portakern._contract.dtypes import Array
@@ -22,6 +23,9 @@ def sparse_attention(
     *,
     scale: float | None = None,
     sinks: Array | None = None,
+    block_table: Array | None = None,
+    k_scale: Array | float | None = None,
+    v_scale: Array | float | None = None,
     return_lse: bool = False,
     layout: Layout = "bhsd",
     out: Array | None = None,
@@ -40,8 +44,8 @@ def sparse_attention(
         slot, and a repeated one counts each time. A value of ``kv_len`` or more
         raises `ValueError`, or gives a row of NaN where checking would stall a
         device or a trace.
-    scale, sinks, return_lse, layout, out, backend
-        As in `attention`.
+    scale, sinks, block_table, k_scale, v_scale, return_lse, layout, out, backend
+        As in `attention`. With a table, `indices` still count a row's own keys.
 
     Returns
     -------
@@ -56,7 +60,7 @@ def sparse_attention(
     array([[[2.]]])
     """
     frame = Frame("q", q, layout, min_rank=3)
-    kv = check_key_values(frame, k, v)
+    kv = check_key_values(frame, k, v, block_table, (k_scale, v_scale))
     indices = _check_indices(frame, kv, indices)
     scoring = lower_scoring(frame, kv, KeyRange(), scale)
     call = AttentionCall(frame.lead, kv, scoring, indices)

@@ -3,7 +3,8 @@
 from portakern._arguments.dropout import with_dropout
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
-from portakern._arguments.operands import check_keys, lower_scoring, per_head
+from portakern._arguments.key_values import check_keys
+from portakern._arguments.operands import lower_scoring, per_head
 from portakern._contract.calls import WeightsCall
 from portakern._contract.dtypes import Array
 from portakern._plans.signature import planned

@@ -123,10 +123,17 @@ def _loosen(
     """Blank what moves. Keep lengths that disagree, and those of 0, 1 or past int32."""
     kv_len, at = None, len(signature) - 2 * len(names)
     seq_major = isinstance(layout, str) and layout == "bshd"
+    # A list's array joins later under the same name, and so takes its place here.
+    places = {name: at + 2 * index for index, name in enumerate(names)}
+    grown: Collection[str] = _KEY_AXES if growing else ()
+    if "block_table" in places and signature[places["block_table"]] is not type(None):
+        pool = signature[places["k"]] if "k" in places else None
+        kv_len = _loosen_table(signature, places["block_table"], pool, seq_major)
+        grown = {*grown} - {*KeyValues._fields} if kv_len else ()
     for name in names:
         if name in moving and signature[at] is int and _moves(name, signature[at + 1]):
             signature[at + 1] = ...
-        elif growing and name in _KEY_AXES and isinstance(signature[at], tuple):
+        elif name in grown and isinstance(signature[at], tuple):
             shape = list(signature[at])
             axis = len(shape) + _KEY_AXES[name]
             if name in KeyValues._fields and axis and seq_major:
@@ -136,6 +143,22 @@ def _loosen(
                 shape[axis] = ... if size == kv_len else size
                 signature[at] = tuple(shape)
         at += 2
+
+
+def _loosen_table(
+    signature: list[Any], at: int, pool: object, seq_major: bool
+) -> int | None:
+    """Blank a block table's length, and return ``kv_len``, unless that must be kept."""
+    table = signature[at]
+    if not (isinstance(table, tuple) and isinstance(pool, tuple)):
+        return None
+    if not table or len(pool) != 4 or table[-1] < 2:
+        return None
+    kv_len: int = table[-1] * pool[1 if seq_major else 2]
+    if not 1 < kv_len < 2**31:
+        return None
+    signature[at] = *table[:-1], ...
+    return kv_len
 
 
 def _moves(name: str, value: object) -> bool:

@@ -4,7 +4,7 @@ It runs on any array library, on the arrays' own device. Nothing is written in
 place, so it also suits immutable arrays and automatic differentiation.
 """
 
-from portakern._contract.dtypes import FLOATS
+from portakern._contract.dtypes import EIGHT_BITS, FLOATS
 from portakern._portable import attention, backward, indexer, rope, sparse, weights
 from portakern._portable.blocks import operation
 
@@ -14,26 +14,27 @@ _KEYS = (
 )
 _SCORES = f"{_KEYS} softcap mask bias alibi_slopes dropout seed seeds batch_rows"
 _VALUES = f"{_SCORES} v unrounded seq_major"
+_CACHE = "block_table k_scale k_factor"
+_ATTENTION = f"{_CACHE} v_scale v_factor sinks return_lse return_rest"
 
-DTYPES = (*FLOATS, "bool", "int32", "int64")
+DTYPES = (*FLOATS, *EIGHT_BITS, "bool", "int32", "int64")
 OPERATIONS = {
     "rope": operation(
         rope.run,
         "q k cos sin offset offsets positions interleaved inverse q_weight k_weight "
         "eps seq_major",
     ),
-    "attention": operation(attention.run, f"{_VALUES} sinks return_lse return_rest"),
+    "attention": operation(attention.run, f"{_VALUES} {_ATTENTION}"),
     "attention_backward": operation(
         backward.run,
         f"{_VALUES} result dout lse lse_rest dlse return_dbias return_dmask",
     ),
     "attention_weights": operation(weights.run, f"{_SCORES} sinks"),
     "lightning_indexer": operation(
-        indexer.run, f"{_KEYS} weights top_k return_scores seq_major"
+        indexer.run, f"{_KEYS} {_CACHE} weights top_k return_scores seq_major"
     ),
     "sparse_attention": operation(
-        sparse.run,
-        "q k v scale indices sinks return_lse return_rest unrounded seq_major",
+        sparse.run, f"q k v scale indices unrounded seq_major {_ATTENTION}"
     ),
 }
 

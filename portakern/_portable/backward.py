@@ -86,7 +86,7 @@ def _padded(space: Workspace, part: Array, axis: int, before: int, size: int) ->
 
 
 def run(call: BackwardCall) -> Results:
-    q, (k, v), space = call.q, call.kv, Scorer(call)
+    q, (k, v), space = call.q, call.kv[:2], Scorer(call)
     step, cost = plan_tiles(call)
     dbias = _PairSums(space, tuple(call.results[3].shape)) if call.addend else None
 
@@ -128,7 +128,7 @@ def _differentiate(
 
     dq = space.full(tuple(q.shape), 0.0)
     for run in space.key_blocks(block.queries):
-        k, v = (take(x, block.rows, kv_heads, run) for x in call.kv)
+        k, v = (take(x, block.rows, kv_heads, run) for x in call.kv[:2])
         tile = Tile(space, block, run, q, k)
         tile_dout = tile.queries(dout)
         weights = tile.weights(*lse)

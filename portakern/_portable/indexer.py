@@ -6,6 +6,7 @@ from math import inf
 from portakern._contract.calls import IndexerCall, Results
 from portakern._contract.dtypes import Array
 from portakern._portable.blocks import Block, Workspace, fitting, plan_tiles, take
+from portakern._portable.cache import fetch_run
 from portakern._portable.scores import Scorer
 
 
@@ -20,20 +21,22 @@ def run(call: IndexerCall) -> Results:
 def _index(space: Scorer, call: IndexerCall, block: Block, kv_heads: slice) -> Results:
     xp = space.xp
     q, weights = (space.widen(take(x, *block)) for x in (call.q, call.weights))
-    k = take(call.kv.k, block.rows, kv_heads)
-    shape = (*k.shape[:2], q.shape[2])
+    heads = kv_heads.stop - kv_heads.start
+    shape: tuple[int, ...] = q.shape[0], heads, q.shape[2]
     span = slice(*space.band.span(block.queries.start, block.queries.stop))
-    parts = [
-        _score(space, q, space.widen(k[:, :, run, :]), weights)
-        for run in space.key_blocks(block.queries)
-    ]
+    parts, pages = [], []
+    for run in space.key_blocks(block.queries):
+        k, _, held = fetch_run(space, call.kv, block.rows, kv_heads, run)
+        parts.append(_score(space, q, k, weights))
+        pages.append(held)
     if not parts:  # Not every library can sort nothing.
         shape = (*shape, call.top_k)
         unused = space.full(shape, -1, xp.int32), space.full(shape, -inf)
         return unused if call.return_scores else unused[:1]
     scores = xp.concat(parts, axis=-1)
     visible = space.full(tuple(scores.shape), True, xp.bool)
-    in_play = space.in_range(block, span)
+    held = None if call.kv.block_table is None else xp.concat(pages, axis=-1)
+    in_play = space.in_range(block, span, held)
     if in_play is not None:
         visible = visible & in_play
 

@@ -27,16 +27,17 @@ class Scorer(Workspace):
             for i in range(start // KEY_BLOCK, (stop - 1) // KEY_BLOCK + 1):
                 yield slice(max(i * KEY_BLOCK, start), min((i + 1) * KEY_BLOCK, stop))
 
-    def in_range(self, block: Block, run: slice) -> Array | None:
+    def in_range(self, block: Block, run: slice, held: Array | None) -> Array | None:
         """Apply the key-range rule to a run from `key_blocks`. None means all of it."""
         (rows, _, queries), band = block, self.band
         cuts_start = queries.stop - 1 + band.band_start > run.start
         cuts_stop = queries.start + band.band_stop < run.stop
         key = self.arange(run)[None, None, None, :]
-        visible = None
+        visible = None if held is None else held[:, :, None, :]
         if cuts_start or cuts_stop:
             ahead = key - self.arange(queries)[:, None]
-            visible = (ahead >= band.band_start) & (ahead < band.band_stop)
+            in_band = (ahead >= band.band_start) & (ahead < band.band_stop)
+            visible = _both(visible, in_band)
         if (starts := take(self._starts, rows, queries)) is not None:
             visible = _both(visible, key >= starts[:, None, :, None])
         if (stops := take(self._stops, rows, queries)) is not None:
@@ -72,10 +73,16 @@ class Tile:
     """The scores between a block of queries and a run of keys."""
 
     def __init__(
-        self, space: Scorer, block: Block, run: slice, q: Array, k: Array
+        self,
+        space: Scorer,
+        block: Block,
+        run: slice,
+        q: Array,
+        k: Array,
+        held: Array | None = None,
     ) -> None:
         xp, scoring, self.space = space.xp, space.scoring, space
-        self.visible = space.in_range(block, run)
+        self.visible = space.in_range(block, run, held)
         addends = []
         if scoring.mask is not None:
             mask = take(scoring.mask, *block, run)

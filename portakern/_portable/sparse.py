@@ -1,5 +1,6 @@
 """Sparse attention: gather each query's keys, a block at a time."""
 
+from collections.abc import Callable
 from functools import partial
 from math import inf, nan
 
@@ -14,6 +15,7 @@ from portakern._portable.blocks import (
     runs,
     take,
 )
+from portakern._portable.cache import Fetched, fetch_keys
 from portakern._portable.softmax import RunningSoftmax, head_column
 
 
@@ -32,13 +34,14 @@ def _attend(
 ) -> Results:
     xp = space.xp
     q = space.widen(take(call.q, *block)) * call.scoring.scale
-    k, v = (take(x, block.rows, kv_heads) for x in call.kv)
+    fetch = partial(fetch_keys, space, call.kv, block.rows, kv_heads)
     indices = take(call.indices, block.rows, kv_heads, block.queries)
-    indices = xp.broadcast_to(indices, (*k.shape[:2], *indices.shape[2:]))
+    shape = q.shape[0], kv_heads.stop - kv_heads.start, *indices.shape[2:]
+    indices = xp.broadcast_to(indices, shape)
     softmax = space.softmax(q, call.kv.value_dim)
     if indices.shape[3]:
         for run in runs(indices.shape[3], KEY_BLOCK):
-            _add_keys(space, softmax, q, k, v, indices[..., run])
+            _add_keys(space, softmax, q, fetch, call.kv.kv_len, indices[..., run])
     out, lse = softmax.finish(head_column(call.sinks, block.heads))
     results = space.narrow(out, call.q, call.unrounded), lse
     return (*results, softmax.rest()) if call.return_rest else results
@@ -48,8 +51,8 @@ def _add_keys(
     space: Workspace,
     softmax: RunningSoftmax,
     q: Array,
-    k: Array,
-    v: Array,
+    fetch: Callable[[Array], Fetched],
+    kv_len: int,
     indices: Array,
 ) -> None:
     xp = space.xp
@@ -65,21 +68,20 @@ def _add_keys(
         shape = (batch, heads, queries, array.shape[4])
         return xp.reshape(xp.permute_dims(array, (0, 1, 3, 2, 4)), shape)
 
-    unused, outside = indices < 0, indices >= k.shape[2]
-    skipped = unused | outside
+    unused, outside = indices < 0, indices >= kv_len
+    safe = xp.where(unused | outside, 0, indices)
+    safe = xp.astype(safe, space.arange(slice(0, 0)).dtype)
+    k, v, held = fetch(xp.reshape(safe, (batch, kv_heads, queries * slots)))
+    if held is not None:
+        unused = unused | ~(outside | xp.reshape(held, indices.shape))
 
-    def gather(array: Array) -> Array:
-        shape = (batch, kv_heads, queries, slots, array.shape[3])
-        if array.shape[2] == 0:
-            return space.full(shape, 0.0)
-        safe = xp.astype(xp.where(skipped, 0, indices), space.arange(slice(0, 0)).dtype)
-        flat = xp.reshape(safe, (batch, kv_heads, queries * slots, 1))
-        rows = xp.reshape(xp.take_along_axis(array, flat, axis=2), shape)
-        return xp.where(skipped[..., None], 0.0, space.widen(rows))
+    def by_slot(rows: Array) -> Array:
+        rows = xp.reshape(rows, (*indices.shape, rows.shape[3]))
+        return xp.where((unused | outside)[..., None], 0.0, rows)
 
     # Zeroing a query that uses no slot keeps its NaN out of the keys' gradients.
     idle = xp.all(unused, axis=-1)[..., None, None]
-    logits = xp.where(idle, 0.0, by_query(q)) @ gather(k).mT
+    logits = xp.where(idle, 0.0, by_query(q)) @ by_slot(k).mT
     logits = xp.where(unused[..., None, :], -inf, logits)
     logits = xp.where(outside[..., None, :], nan, logits)
-    softmax.add(by_head(logits), lambda weights: by_head(by_query(weights) @ gather(v)))
+    softmax.add(by_head(logits), lambda x: by_head(by_query(x) @ by_slot(v)))

@@ -8,7 +8,13 @@ import pytest
 
 import portakern as pk
 from portakern import _dispatch
-from portakern._contract.fields import FIELDS, arrays_of, flatten, options_set
+from portakern._contract.fields import (
+    FIELDS,
+    arrays_of,
+    fields_of,
+    flatten,
+    options_set,
+)
 from tests.support import arguments
 from tests.support.arguments import FUNCTIONS, good_arguments
 from tests.support.spies import forget_plans, spy_on
@@ -41,7 +47,7 @@ def test_every_array_has_the_axes_that_its_field_declares(calls):
         arrays, sizes = arrays_of(call), {}
         assert arrays.keys() == {n for n, x in flatten(call).items() if np.ndim(x)}
         for name, array in arrays.items():
-            axes, broadcasts, *_ = FIELDS[type(call)][name]
+            axes, broadcasts, *_ = fields_of(call)[name]
             for axis, broadcast, size in zip(
                 axes, broadcasts, array.shape, strict=True
             ):

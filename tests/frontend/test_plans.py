@@ -75,7 +75,7 @@ def test_every_operation_is_planned():
 
 @every_parameter
 def test_every_argument_reaches_the_result(function, name):
-    good = good_arguments(function)
+    good = good_arguments(function, name)
     before = outcome(function, good)
     assert isinstance(before, list)
     changed = [
@@ -86,7 +86,7 @@ def test_every_argument_reaches_the_result(function, name):
 
 @every_parameter
 def test_no_change_to_one_argument_meets_the_wrong_plan(function, name):
-    good = good_arguments(function)
+    good = good_arguments(function, name)
     values = [good[name], *other_values(function, name)]
     values += [x for value in values for x in lookalikes(value)]
     calls = [good | {name: value} for value in values]

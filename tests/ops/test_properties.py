@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import portakern as pk
-from tests.support import cases, checks
+from tests.support import caches, cases, checks
 from tests.support.cases import VIEWS, Shape, in_layout, normal, tables, viewed
 
 EXAMPLES, SLOW_EXAMPLES = 80, 20
@@ -25,6 +25,7 @@ class Choices:
         self.rng = np.random.default_rng(draw(st.integers(0, 2**16)))
         self.dtype = self.one_of(*target.dtypes)
         self.layout = self.one_of("bhsd", "bshd")
+        self.eight_bits = target.eight_bits
 
     def one_of(self, *values):
         return self.draw(st.sampled_from(values))
@@ -113,6 +114,23 @@ class Choices:
         dtype = self.one_of("float32", self.dtype)
         return tables(self.rng, (*leading, half), dtype), options
 
+    def cache(self, shape, whole=False):
+        """Return the shape with the cache's length, then k, v and their options."""
+        stored = self.one_of(self.dtype, *self.eight_bits)
+        page_size = self.one_of(1, 2, 3, 7, 16, 17, 64, 300, None)
+        if page_size is None:
+            cache = caches.contiguous(self.rng, shape, stored, whole)
+        else:
+            holes = self.one_of(0, 0.3)
+            cache = caches.paged(self.rng, shape, page_size, stored, whole, holes)
+            table = cache.block_table.astype(self.one_of("int32", "int64"))
+            cache = cache._replace(block_table=table)
+            shape = shape._replace(kv_len=table.shape[-1] * page_size)
+        if cache.k_scale is not None:
+            kept = tuple(map(slice, self.broadcasting(*cache.k_scale.shape)))
+            cache = cache._replace(k_scale=cache.k_scale[kept])
+        return shape, *cache.arguments(self.layout)
+
     def check(self, check, target, arguments, options):
         """Give each array a memory layout of its own, and check the call."""
         call = arguments, options | {"layout": self.layout}
@@ -167,6 +185,27 @@ def sparse_attention(choices, shape):
     return checks.check_sparse, (*inputs, indices), choices.softmax(shape)
 
 
+def cached_attention(choices, shape):
+    q = cases.qkv(choices.rng, shape, choices.dtype, layout=choices.layout)[0]
+    shape, k, v, options = choices.cache(shape)
+    options |= {"q_offset": shape.kv_len // 2} | choices.scoring(shape)
+    return checks.check_attention, (q, k, v), options
+
+
+def cached_lightning_indexer(choices, shape):
+    _, (q, _, weights, top_k), _ = lightning_indexer(choices, shape)
+    shape, k, _, options = choices.cache(shape, whole=True)
+    options.pop("v_scale", None)
+    options |= {"q_offset": shape.kv_len // 2} | choices.ranges(shape)
+    return checks.check_indexer, (q, k, weights, top_k), options
+
+
+def cached_sparse_attention(choices, shape):
+    shape, k, v, options = choices.cache(shape)
+    check, (q, _, _, indices), softmax = sparse_attention(choices, shape)
+    return check, (q, k, v, indices), options | softmax
+
+
 @pytest.mark.parametrize(
     "operation",
     [
@@ -177,10 +216,16 @@ def sparse_attention(choices, shape):
         attention_weights,
         lightning_indexer,
         sparse_attention,
+        cached_attention,
+        cached_lightning_indexer,
+        cached_sparse_attention,
     ],
 )
 def test_agrees_with_the_oracle(target, operation):
-    target.require(getattr(pk, operation.__name__))
+    name = operation.__name__.removeprefix("cached_")
+    target.require(getattr(pk, name))
+    if name != operation.__name__ and "block_table" in target.lacks:
+        pytest.skip(f"{target.name} takes no cache")
 
     @settings(
         max_examples=SLOW_EXAMPLES if target.slow else EXAMPLES,

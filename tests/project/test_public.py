@@ -13,6 +13,7 @@ MASKS = (
     "alibi_slopes=None, scale=None, softcap=None"
 )
 DROPOUT = "dropout=0.0, seed=None"
+CACHE = "block_table=None, k_scale=None, v_scale=None"
 TABLES = "dtype=None, like=None"
 PLACE = "layout='bhsd', out=None, backend=None"
 SIGNATURES = {
@@ -24,7 +25,8 @@ SIGNATURES = {
     "axial_rope_tables": f"(coords, dims, *, base=10000.0, {TABLES})",
     "rope_tables_from_config": f"(config, positions, *, layer_type=None, {TABLES})",
     "attention": (
-        f"(q, k, v, *, {MASKS}, sinks=None, {DROPOUT}, return_lse=False, {PLACE})"
+        f"(q, k, v, *, {MASKS}, sinks=None, {DROPOUT}, {CACHE}, return_lse=False, "
+        f"{PLACE})"
     ),
     "attention_backward": (
         f"(dout, q, k, v, out, lse, *, dlse=None, {MASKS}, {DROPOUT}, "
@@ -33,15 +35,19 @@ SIGNATURES = {
     "attention_weights": f"(q, k, *, {MASKS}, sinks=None, {DROPOUT}, layout='bhsd')",
     "merge_attention": "(outs, lses, *, sinks=None, layout='bhsd')",
     "packed_key_range": (
-        "(cu_seqlens_q, cu_seqlens_k=None, *, causal=False, window=None)"
+        "(cu_seqlens_q, cu_seqlens_k=None, *, causal=False, window=None, "
+        "k_lengths=None)"
     ),
     "lightning_indexer": (
         "(q, k, weights, top_k, *, causal=False, q_offset=None, key_range=None, "
-        "return_scores=False, layout='bhsd', backend=None)"
+        "block_table=None, k_scale=None, return_scores=False, layout='bhsd', "
+        "backend=None)"
     ),
     "sparse_attention": (
-        f"(q, k, v, indices, *, scale=None, sinks=None, return_lse=False, {PLACE})"
+        f"(q, k, v, indices, *, scale=None, sinks=None, {CACHE}, "
+        f"return_lse=False, {PLACE})"
     ),
+    "quantize": "(x, dtype='int8')",
     "available_backends": "()",
     "get_num_threads": "()",
     "set_num_threads": "(n)",

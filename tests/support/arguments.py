@@ -33,6 +33,11 @@ _REQUIRED = {
 }
 # Some options show their effect only beside another.
 _GIVEN = {"causal": True, "bias": _floats(4, 4), "dropout": 0.25, "seed": 3}
+_QUANTIZED = {name: _ints(9, *SHAPE).astype(np.int8) for name in "kv"}
+_QUANTIZED |= {"k_scale": 0.5, "v_scale": 0.5}
+# Others can be given only beside these.
+_BESIDE = {"block_table": {"q_offset": 0}, "k_scale": _QUANTIZED, "v_scale": _QUANTIZED}
+_SCALES = [None, 0.25, 2, np.array(0.75), _floats(*SHAPE[:-1]), _floats(1, 4, 1)]
 
 OTHER_VALUES = {
     **{name: [-x] for name, x in _REQUIRED.items() if type(x) is np.ndarray},
@@ -47,6 +52,9 @@ OTHER_VALUES = {
     "dropout": [0, 0.5, np.array(0.75)],
     "seed": [0, 2**63 - 1, np.int8(4), np.array(5), [6]],
     "return_dbias": [True],
+    "block_table": [_ints(2, 2, 1), [[1], [-1]], _ints(2, 1, 1).astype(np.uint8)],
+    "k_scale": _SCALES,
+    "v_scale": _SCALES,
     "key_range": [
         (1, None),
         (None, 1),
@@ -76,12 +84,13 @@ def parameters(function):
     return inspect.signature(function).parameters
 
 
-def good_arguments(function):
-    """Give every parameter a value, its default if it has one."""
-    return {
+def good_arguments(function, varied=None):
+    """Give every parameter a value: its default, unless the `varied` one needs more."""
+    good = {
         name: _REQUIRED[name] if x.default is x.empty else _GIVEN.get(name, x.default)
         for name, x in parameters(function).items()
     }
+    return good | {n: x for n, x in _BESIDE.get(varied, {}).items() if n in good}
 
 
 def other_values(function, name):
@@ -97,4 +106,4 @@ def every_call(function):
     yield good_arguments(function)
     for name in parameters(function):
         for value in other_values(function, name):
-            yield good_arguments(function) | {name: value}
+            yield good_arguments(function, name) | {name: value}

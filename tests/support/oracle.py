@@ -93,7 +93,9 @@ def positions(q, k, q_offset):
     return (offset if by_query else offset[..., None]) + exact(np.arange(q_len))
 
 
-def visible(q, k, *, causal=False, window=None, q_offset=None, key_range=None):
+def visible(
+    q, k, *, causal=False, window=None, q_offset=None, key_range=None, block_table=None
+):
     """Say which keys each query sees."""
     kv_len = k.shape[-2]
     key = np.arange(kv_len)
@@ -105,7 +107,7 @@ def visible(q, k, *, causal=False, window=None, q_offset=None, key_range=None):
     position = positions(q, k, q_offset)
     left, right = window or (None, None)
     start, stop = key_range or (None, None)
-    seen = np.ones((*q.shape[:-1], kv_len), bool)
+    seen = np.ones((*q.shape[:-1], kv_len), bool) & has_page(block_table, kv_len)
     if causal:
         seen &= key <= edge(position)
     if left is not None:
@@ -190,10 +192,33 @@ def attention_weights(q, k, *, layout="bhsd", **options):
     return weights[0] if q.ndim == 2 else weights
 
 
-def attention(q, k, v, *, layout="bhsd", **options):
+def uncached(array, scale, block_table, q, layout):
+    """Give a cache's keys or values as ``(*batch, heads, seq, dim)`` floats."""
+    with np.errstate(invalid="ignore"):
+        array = wide(array) * wide(1 if scale is None else scale)[..., None]
+    array = heads_first(array, layout)
+    if block_table is None:
+        return array
+    table = np.asarray(block_table).astype(np.int64)
+    table = np.broadcast_to(table, (*q.shape[:-3], table.shape[-1]))
+    with_zeros = np.concatenate([array, np.zeros((1, *array.shape[1:]))])
+    pages = with_zeros[np.maximum(table, -1)].swapaxes(-4, -3)
+    *outer, entries, page_size, dim = pages.shape
+    return pages.reshape(*outer, entries * page_size, dim)
+
+
+def has_page(block_table, kv_len):
+    """Say which keys a table holds, as ``(*batch, 1, 1, keys)``."""
+    if block_table is None:
+        return True
+    held = np.asarray(block_table) >= 0
+    return np.repeat(held, kv_len // max(held.shape[-1], 1), -1)[..., None, None, :]
+
+
+def attention(q, k, v, *, layout="bhsd", k_scale=None, v_scale=None, **options):
     """Return ``(out, lse)``."""
-    given = q
-    q, k, v = (heads_first(x, layout) for x in (q, k, v))
+    given, q, table = q, heads_first(q, layout), options.get("block_table")
+    k, v = (uncached(*x, table, q, layout) for x in ((k, k_scale), (v, v_scale)))
     weights, lse = _weigh(q, k, **options)
     out = as_given(weights @ per_query_head(v, q), given, layout)
     return out, lse[0] if given.ndim == 2 else lse
@@ -242,9 +267,10 @@ def summed_to(array, shape):
     return array.sum(axes).reshape(shape)
 
 
-def indexer_scores(q, k, weights, *, layout="bhsd", **ranges):
+def indexer_scores(q, k, weights, *, layout="bhsd", k_scale=None, **ranges):
     """Return every key's score, and whether it is visible."""
-    q, k, weights = (heads_first(x, layout) for x in (q, k, wide(weights)[..., None]))
+    q, weights = (heads_first(x, layout) for x in (q, wide(weights)[..., None]))
+    k = uncached(k, k_scale, ranges.get("block_table"), q, layout)
     with np.errstate(invalid="ignore"):
         terms = weights * np.maximum(q @ per_query_head(k, q).mT, 0)
         scores = per_key_head(terms, k)
@@ -267,7 +293,8 @@ def lightning_indexer(q, k, weights, top_k, **options):
 def sparse_attention(q, k, v, indices, *, layout="bhsd", **options):
     """Return ``(out, lse)``. Listing a key n times adds ``log(n)`` to its logit."""
     indices = np.asarray(indices).astype(np.int64)
-    counts = np.zeros((*indices.shape[:-1], heads_first(k, layout).shape[-2]))
+    kv_len = uncached(k, None, options.get("block_table"), q, layout).shape[-2]
+    counts = np.zeros((*indices.shape[:-1], kv_len))
     for row in np.ndindex(indices.shape[:-1]):
         np.add.at(counts[row], indices[row][indices[row] >= 0], 1)
     with np.errstate(divide="ignore"):

@@ -33,6 +33,7 @@ class Target:
     get: Callable  # Back to NumPy.
     dtypes: tuple[str, ...] = DTYPES
     operations: tuple[str, ...] = OPERATIONS
+    eight_bits: tuple[str, ...] = ("int8", "float8_e4m3fn")
     float32_tolerance: float = 1e-5
     lacks: tuple[str, ...] = ()  # options that it declines
     slow: bool = False  # Fewer examples, and none of the largest cases.
@@ -45,7 +46,7 @@ class Target:
         """Make a public call with NumPy arrays in and out."""
         mains = arguments[:1] if function.__name__ == "rope" else arguments[:2]
         self.require(function, *(x.dtype.name for x in mains))
-        if lacked := [name for name in self.lacks if options.get(name)]:
+        if lacked := [name for name in self.lacks if _is_set(options.get(name))]:
             pytest.skip(f"{self.name} has no {lacked[0]}")
         arguments = self.put_all(arguments)
         options = {name: self.put_all(value) for name, value in options.items()}
@@ -70,12 +71,16 @@ class Target:
         """Skip what the target is known not to have."""
         if function.__name__.removeprefix("qk_norm_") not in self.operations:
             pytest.skip(f"{self.name} has no {function.__name__}")
-        if not set(dtypes) <= set(self.dtypes):
+        if not set(dtypes) <= {*self.dtypes, *self.eight_bits}:
             pytest.skip(f"{self.name} has only {', '.join(self.dtypes)}")
 
     def require_speed(self):
         if self.slow:
             pytest.skip(f"too large for {self.name}")
+
+
+def _is_set(option):
+    return isinstance(option, np.ndarray) or bool(option)
 
 
 @contextmanager
@@ -112,7 +117,10 @@ def _strict(name):
         return (_DLPACK_CPU if array.device == host else _DLPACK_OTHER), 0
 
     with mock.patch.object(type(xp.asarray(0)), "__dlpack_device__", dlpack_device):
-        yield Target(name, "portable", put, get, ("float32", "float64"), slow=True)
+        dtypes = "float32", "float64"
+        yield Target(
+            name, "portable", put, get, dtypes, eight_bits=("int8",), slow=True
+        )
 
 
 def _torch(name):
@@ -126,6 +134,8 @@ def to_torch(array):
 
     if array.dtype == ml_dtypes.bfloat16:
         return to_torch(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype == ml_dtypes.float8_e4m3fn:
+        return to_torch(array.view(np.int8)).view(torch.float8_e4m3fn)
     flags = array.flags
     if min(array.strides, default=0) < 0 or not (flags.aligned and flags.writeable):
         array = array.copy()
@@ -137,6 +147,8 @@ def from_torch(tensor):
 
     if tensor.dtype == torch.bfloat16:
         return from_torch(tensor.view(torch.int16)).view(ml_dtypes.bfloat16)
+    if tensor.dtype == torch.float8_e4m3fn:
+        return from_torch(tensor.view(torch.int8)).view(ml_dtypes.float8_e4m3fn)
     return tensor.detach().numpy()
 
 

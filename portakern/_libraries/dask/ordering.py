@@ -56,7 +56,7 @@ def keys_pass(call: KeyedCall, partial_size: int) -> bool:
     waiting = FAN_IN * partial_size * max(4, call.q.dtype.itemsize)
     fields = FIELDS[type(call)]
     q_side = [x for n, x in arrays_of(call).items() if "keys" not in fields[n].axes]
-    return waiting + _bytes(q_side) < _bytes([x for x in call.kv if x is not None])
+    return waiting + _bytes(q_side) < _bytes([x for x in call.kv[:2] if x is not None])
 
 
 def head_by_head(

@@ -36,7 +36,7 @@ def with_contract_dtypes(call: Call) -> Call:
     """
     if not isinstance(call, (AttentionCall, BackwardCall, WeightsCall)):
         return call
-    (k, v), own, changes = call.kv, call.q.dtype, {}
+    k, v, own, changes = call.kv.k, call.kv.v, call.q.dtype, {}
     wide = torch.float64 if own is torch.float64 else torch.float32
     if v is not None and k.dtype != v.dtype:
         common = torch.promote_types(k.dtype, v.dtype)

@@ -24,7 +24,7 @@ TARGET = Target(
     dtypes=("float32", "bfloat16", "float16"),
     operations=("rope", "attention", "attention_backward", "lightning_indexer"),
     float32_tolerance=3e-4,
-    lacks=("dropout",),
+    lacks=("dropout", "block_table", "k_scale"),
     slow=True,
 )
 NAMES = [TARGET.name]

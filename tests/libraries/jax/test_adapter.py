@@ -116,7 +116,7 @@ def test_vmap_over_each_array_alone(function):
     mapped = 0
     for name in arguments.parameters(function):
         for value in arguments.other_values(function, name):
-            given = arguments.good_arguments(function) | {name: value}
+            given = arguments.good_arguments(function, name) | {name: value}
             if type(value) is not np.ndarray or name == "out" or value.ndim == 0:
                 continue
             if name == "offset" and value.max() > 5:  # past the tables
