@@ -1,6 +1,8 @@
 """One adapter per array library, found by the type of an array."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -11,6 +13,7 @@ from portakern._contract.dtypes import Array
 from portakern._contract.namespaces import namespace_of
 from portakern._contract.shelter import import_whole
 from portakern._libraries.base import Library, RecordingLibrary, is_compiling
+from portakern._libraries.mlx import MlxLibrary
 from portakern._libraries.numpy import LIBRARY as NUMPY
 from portakern._libraries.numpy import NumpyLibrary
 
@@ -33,8 +36,11 @@ _ADAPTERS = {
     "jaxlib": "jax.adapter",
     "dask": "dask.adapter",
 }
-# Libraries that record their operations -> how to read an array's values.
-_RECORDING: dict[str, Any] = {"mlx": np.array, "ndonnx": methodcaller("unwrap_numpy")}
+# The name of a namespace -> what makes an adapter of it, if not `Library`.
+_RECORDING: dict[str, Callable[[Any], Library]] = {
+    "mlx": MlxLibrary,
+    "ndonnx": partial(RecordingLibrary, read=methodcaller("unwrap_numpy")),
+}
 
 BY_TYPE: dict[type, Library] = {}
 
@@ -116,8 +122,7 @@ def _adapt(value: object) -> Library | None:
             library: Library = import_whole(f"{__name__}.{adapter}").LIBRARY
             return library
     xp = namespace_of(value)
-    read = _RECORDING.get(xp.__name__)
-    return Library(xp) if read is None else RecordingLibrary(xp, read)
+    return _RECORDING.get(xp.__name__, Library)(xp)
 
 
 def _densifies(sparse: Array) -> bool:

@@ -18,10 +18,17 @@ from portakern._contract.dtypes import Array, dtype_name
 from portakern._contract.fields import map_fields
 from portakern._contract.namespaces import lacking
 from portakern._dispatch import Route, load
+from portakern._portable import quantize
 from portakern._portable.softmax import merge
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 DLPACK_CPU = 1
+FLOAT8 = "float8_e4m3fn"
+
+THROUGH_QUANTIZE = (
+    "quantize has no gradient, and one was asked for through it; it is for inference, "
+    "so pass x through detach() or stop_gradient first"
+)
 
 
 class Library:
@@ -72,6 +79,10 @@ class Library:
 
     def spare(self, array: Array, *arguments: Array) -> Array:
         """Copy an input that may be overwritten, if a backward pass may follow."""
+        return array
+
+    def constant(self, array: Array, refusal: str) -> Array:
+        """Pass an array on. Differentiating through it raises `TypeError`."""
         return array
 
     def draw_seed(self, like: Array) -> Array:
@@ -154,6 +165,12 @@ class Library:
     def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
         with self.quietly():
             return merge(self.xp, outs, lses, sinks)
+
+    def quantize(self, x: Array, dtype: str) -> Results:
+        xp, stored = self.xp, self.dtype(dtype, x)
+        x = self.constant(x, THROUGH_QUANTIZE)
+        with self.quietly():
+            return quantize.in_blocks(xp, x, dtype, lambda y: xp.astype(y, stored))
 
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
         """Run a call on one back end, lending it the arrays in the form it takes."""

@@ -1,5 +1,6 @@
 """The adapter for CuPy arrays."""
 
+from functools import partial
 from typing import Any
 
 import array_api_compat.cupy
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 from portakern._contract.calls import Call, Results
 from portakern._contract.dtypes import Array
 from portakern._dispatch import Route
-from portakern._libraries.base import Library, device_footprint
+from portakern._libraries.base import FLOAT8, Library, device_footprint
 from portakern._libraries.numpy import numpy_dtype
+from portakern._portable import quantize
 
 
 def _is_aligned(array: Array) -> bool:
@@ -22,6 +24,17 @@ def _is_aligned(array: Array) -> bool:
 
 def _as_bytes(array: Array) -> Array:
     return array[..., None].view("uint8")
+
+
+def _float8_bits(xp: Any, values: Array) -> Array:
+    """Round float32 to nearest, with ties to even. Nothing may round to above 448."""
+    magnitudes = xp.abs(values)
+    bits = magnitudes.view("int32")
+    # Twenty bits of the mantissa go, and the exponent's bias falls from 127 to 7.
+    normal = ((bits + (2**19 - 1) + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    subnormal = xp.astype(xp.round(magnitudes * 2**9), xp.int32)
+    codes = xp.where(magnitudes < 2**-6, subnormal, normal)
+    return xp.astype(xp.where(xp.signbit(values), codes + 128, codes), xp.uint8)
 
 
 class CupyLibrary(Library):
@@ -65,6 +78,16 @@ class CupyLibrary(Library):
 
     def native_backend(self, array: Array) -> str:
         return "cupy"
+
+    def quantize(self, x: Array, dtype: str) -> Results:
+        with x.device:
+            if dtype != FLOAT8:
+                return super().quantize(x, dtype)
+            # CuPy can view bytes as float8, but can neither make nor copy it.
+            with self.quietly():
+                store = partial(_float8_bits, self.xp)
+                bits, scale = quantize.in_blocks(self.xp, x, dtype, store)
+        return bits.view(numpy_dtype(dtype)), scale
 
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
         if backend != "portable":

@@ -12,13 +12,14 @@ from portakern._contract.calls import (
     AttentionCall,
     BackwardRule,
     Call,
+    KeyValues,
     Results,
     RopeCall,
 )
-from portakern._contract.dtypes import FLOATS, Array, acc_dtype
+from portakern._contract.dtypes import FLOATS, Array, acc_dtype, dtype_name
 from portakern._contract.fields import arrays_of, replace
 from portakern._dispatch import Route, supports, warn_once
-from portakern._libraries.base import Library
+from portakern._libraries.base import FLOAT8, Library
 from portakern._libraries.formulas import of_norm, of_sinks
 
 # Beside q, k and v, attention's rule leads to these. Each addend has its own flag.
@@ -26,13 +27,23 @@ _ADDENDS = {"bias": "return_dbias", "mask": "return_dmask"}
 _EXTRAS = (*_ADDENDS, "sinks")
 _TABLES = ("cos", "sin")
 
+OF_SLOPES = (
+    "alibi_slopes must be constants, got an array whose gradient is asked for; "
+    "pass it through detach() or jax.lax.stop_gradient, or to learn the slopes, "
+    "pass -slopes[None, :, None, None] * distances as bias=, with q's rank"
+)
+OF_FLOAT8 = (
+    "k and v in float8_e4m3fn must be constants, as their gradient would round to zero "
+    "in that dtype; pass them through detach() or jax.lax.stop_gradient"
+)
 
-def learnt_slopes() -> TypeError:
-    return TypeError(
-        "alibi_slopes must be constants, got an array whose gradient is asked for; "
-        "pass it through detach() or jax.lax.stop_gradient, or to learn the slopes, "
-        "pass -slopes[None, :, None, None] * distances as bias=, with q's rank"
-    )
+
+def with_constant_float8(library: Library, call: Call) -> Call:
+    """Have the library refuse a gradient for float8 keys and values."""
+    if isinstance(call, RopeCall) or dtype_name(call.kv.k) != FLOAT8:
+        return call
+    k, v = (x if x is None else library.constant(x, OF_FLOAT8) for x in call.kv[:2])
+    return replace(call, k=k, v=v)
 
 
 def needs_rest(call: Call) -> bool:
@@ -40,8 +51,8 @@ def needs_rest(call: Call) -> bool:
 
     It can refine a coarse ``lse`` by itself, unless a sink has a share of it.
     """
-    is_dense = isinstance(call, AttentionCall) and call.indices is None
-    return is_dense and "sinks" in arrays_of(call)
+    has_kernel = isinstance(call, AttentionCall) and call.backward_rule is not None
+    return has_kernel and "sinks" in arrays_of(call)
 
 
 def gives_rest(backend: str) -> bool:
@@ -67,7 +78,7 @@ class Pullback(NamedTuple):
     ) -> tuple[dict[str, Array], Results]:
         """Pick what the backward pass reads. The caller may overwrite the rest."""
         if "alibi_slopes" in self.wanted:
-            raise learnt_slopes()
+            raise TypeError(OF_SLOPES)
         if (rule := self._rule(self.blank)) is None:
             return arrays, ()
         if rule.linear:
@@ -153,9 +164,16 @@ class Pullback(NamedTuple):
         self, call: Call, inputs: list[Array], douts: Results
     ) -> dict[str, Array]:
         floats = [i for i, result in enumerate(call.results) if result.dtype in FLOATS]
+        gathers = not {"indices", "block_table"}.isdisjoint(arrays_of(call))
+
+        def summable(name: str, x: Array) -> Array:
+            # Many queries may gather one row, and half precision cannot hold the sum.
+            is_half = gathers and name in KeyValues._fields and x.dtype.itemsize == 2
+            return self.library.xp.astype(x, self.library.xp.float32) if is_half else x
 
         def compute(*variables: Array) -> Results:
-            varied = replace(call, **dict(zip(self.wanted, variables, strict=True)))
+            pairs = zip(self.wanted, variables, strict=True)
+            varied = replace(call, **{name: summable(name, x) for name, x in pairs})
             results = self.library.attempt(Route(None), varied, "portable")
             return tuple([results[i] for i in floats])
 

@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portakern._contract.backend import Run
+from portakern._contract.calls import Results
 from portakern._contract.dtypes import Array
 from portakern._contract.shelter import import_whole
 from portakern._dispatch import Route
 from portakern._libraries.base import Library
+from portakern._portable import quantize
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -76,6 +78,9 @@ class NumpyLibrary(Library):
     def check_writable(self, name: str, array: Array) -> None:
         if not array.flags.writeable:
             raise ValueError(f"{name} must be writable, got a read-only array")
+
+    def quantize(self, x: Array, dtype: str) -> Results:
+        return quantize.on_host(x, dtype, numpy_dtype(dtype))
 
     def prepare(self, backend: str | None) -> Run:
         # Every other back end takes NumPy arrays as they are, even NKI.

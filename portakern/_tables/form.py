@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from portakern._arguments.dtype_option import check_available, dtype_option
 from portakern._contract.dtypes import FLOATS, Array
 from portakern._libraries import NUMPY, find_library, library_of
 from portakern._libraries.numpy import numpy_dtype
@@ -26,12 +27,8 @@ class Form:
             self.library = find_library(positions) or NUMPY
         else:
             self.library = library_of("like", like)
-        self.dtype = _float_name(dtype)
-        if self.library.dtype(self.dtype, self.like) is None:
-            raise TypeError(
-                f"dtype must be one that {self.library.name} has on "
-                f"{self.library.device(self.like)}, got {self.dtype}"
-            )
+        self.dtype = "float32" if dtype is None else dtype_option(dtype, FLOATS)
+        check_available(self.dtype, self.library, self.like)
 
     def tables(
         self,
@@ -70,18 +67,6 @@ class Form:
                 f"config's attention factor must be finite in {self.dtype}, "
                 f"got {gain:g}"
             )
-
-
-def _float_name(dtype: Any) -> str:
-    if dtype is None:
-        return "float32"
-    try:
-        name: str = np.dtype(dtype).name
-    except TypeError:
-        name = str(dtype).rpartition(".")[2]  # as in "torch.bfloat16"
-    if name not in FLOATS:
-        raise TypeError(f"dtype must be one of {list(FLOATS)}, got {dtype!r}")
-    return name
 
 
 def check_size(name: str, rows: int, columns: int) -> None:

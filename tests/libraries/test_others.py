@@ -64,6 +64,20 @@ def test_mlx_transformations_see_through_a_call(mx, rng):
         pk.attention(*arrays, backend="numba")
 
 
+def test_mlx_has_no_gradient_of_quantize_and_no_float8(mx):
+    def scales(x):
+        return pk.quantize(x, mx.int8)[1].sum()
+
+    x = mx.ones((2, 4))
+    for differentiate in mx.grad(scales), lambda y: mx.jvp(scales, [y], [y]):
+        with pytest.raises(TypeError, match="quantize has no gradient"):
+            differentiate(x)
+    assert mx.vmap(scales)(127 * x).tolist() == [1, 1]
+    assert mx.grad(lambda y: y * scales(127 * x))(mx.ones(())).item() == 2
+    with pytest.raises(TypeError, match="one that mlx has, got float8_e4m3fn"):
+        pk.quantize(x, "float8_e4m3fn")
+
+
 @pytest.mark.parametrize("check", CHECKS)
 def test_ndonnx(rng, check):
     target = plain_target("portable", ndonnx.asarray, ndonnx.Array.unwrap_numpy)
@@ -103,6 +117,7 @@ def test_what_an_ndonnx_graph_does_not_know_is_named():
 
 CALLS = {
     "rope": lambda x: pk.rope(x, x, x),
+    "quantize": pk.quantize,
     "qk_norm_rope": lambda x: pk.qk_norm_rope(x, x, x, x, x, x),
     "attention": lambda x: pk.attention(x, x, x),
     "attention_backward": lambda x: pk.attention_backward(x, x, x, x, x, x),

@@ -85,3 +85,26 @@ def poisoned(cache, seen):
 
     k, v, k_scale, v_scale, table = cache
     return Cache(spoil(k, 1), spoil(v, 1), spoil(k_scale, 0), spoil(v_scale, 0), table)
+
+
+def awkward_rows(rng, dtype="float32", subnormals=True):
+    """Draw rows for `quantize`: of every magnitude, with ties, zeros and NaN."""
+    info = ml_dtypes.finfo(dtype)
+    lowest = info.minexp - info.nmant if subnormals else max(info.minexp, -90)
+    exponents = np.linspace(lowest, min(info.maxexp, 140) - 1, 300)
+    rows = rng.uniform(0.01, 1, (300, 24)) * rng.choice([-1, 1], (300, 24))
+    rows *= np.exp2(exponents)[:, None]
+    halves = np.arange(-11, 12) + 0.5
+    ties = [[127, *halves], [448, *2 * halves + 20], [448, *halves / 512]]
+    rows[:9] = np.concatenate([np.multiply(ties, scale) for scale in (1, 3, 7)])
+    rows[9], rows[10], rows[11, 5], rows[12, -1] = 0, -0.0, np.nan, -np.inf
+    rows[13, 0], rows[14, 3], rows[15, :2] = float(info.max), float(info.min), -0.0
+    return rows.astype(dtype)
+
+
+def assert_same_bits(results, expected):
+    """Compare two results of `quantize`."""
+    (values, scale), (wanted, wanted_scale) = results, expected
+    assert values.dtype == wanted.dtype
+    np.testing.assert_array_equal(values.view("u1"), wanted.view("u1"), strict=True)
+    np.testing.assert_array_equal(scale, wanted_scale, strict=True)

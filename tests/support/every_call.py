@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import portakern as pk
-from tests.support import cases, checks, oracle
+from tests.support import caches, cases, checks, oracle
 from tests.support.accuracy import assert_rows_close, tolerance
 from tests.support.targets import Target
 
@@ -86,6 +86,20 @@ def indexer_and_sparse(target, rng, dtype):
     checks.check_sparse(target, *cases.qkv(rng, SHAPE, dtype), indices)
 
 
+def cache(target, rng, dtype):
+    k, v, options = caches.paged(rng, SHAPE, 4, "int8", holes=0.3).arguments("bshd")
+    q, _, _ = cases.qkv(rng, SHAPE, dtype, layout="bshd")
+    checks.check_attention(target, q, k, v, **options, causal=True, q_offset=[8, 2])
+
+
+def quantize(target, rng, dtype):
+    x = cases.normal(rng, (4, 8), dtype)
+    x[0], x[1, 2], x[2, :4] = 0, np.nan, [254, 1, 3, -5]
+    results = pk.quantize(target.put(x))
+    for actual, wanted in zip(results, pk.quantize(x), strict=True):
+        np.testing.assert_array_equal(target.get(actual), wanted, strict=True)
+
+
 def merge(target, rng, dtype):
     q, k, v = cases.qkv(rng, SHAPE, dtype)
     halves = [oracle.attention(q, k[:, :, i::2], v[:, :, i::2]) for i in range(2)]
@@ -120,6 +134,8 @@ CHECKS = [
     rope,
     numpy_options_and_out,
     indexer_and_sparse,
+    cache,
+    quantize,
     merge,
     builders,
 ]

@@ -24,6 +24,7 @@ _DTYPES_BY_KIND = {  # DLDataTypeCode
     2: ("float16", "float32", "float64"),
     4: ("bfloat16",),
     6: ("bool",),
+    10: ("float8_e4m3fn",),
 }
 
 _open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
@@ -44,7 +45,7 @@ class _ExchangeApi(ctypes.Structure):
 
 
 def prepare_exchange(exchange_api: object) -> Exchange:
-    import_whole("ml_dtypes")  # It names bfloat16, and is slow to import.
+    import_whole("ml_dtypes")  # It names two of the dtypes, and is slow to import.
     api = _ExchangeApi.from_address(_open_capsule(exchange_api, b"dlpack_exchange_api"))
     if api.major != _DLPACK_MAJOR or not api.dltensor_from_py_object_no_sync:
         raise DeclinedError("the library's DLPack exchange API cannot describe tensors")

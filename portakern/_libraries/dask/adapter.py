@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from portakern._contract.calls import Call, Results
 from portakern._contract.dtypes import Array
+from portakern._contract.fields import arrays_of
 from portakern._dispatch import BackendError, Route
 from portakern._libraries.base import Library
 from portakern._libraries.dask import (
@@ -20,6 +21,7 @@ from portakern._libraries.dask import (
     indexer,
     merge,
     planning,
+    quantize,
     rope,
     weights,
 )
@@ -90,8 +92,17 @@ class DaskLibrary(Library):
                 f"the cupy back end cannot run {call.name}: it does not take Dask "
                 "arrays, whose chunks are in host memory; leave out backend="
             )
+        if "block_table" in arrays_of(call):
+            raise TypeError(
+                "block_table cannot be used with Dask arrays, since any query may need "
+                "any chunk of the pool; pass NumPy arrays, or pass each row's keys and "
+                "values in their order, without a table"
+            )
         results: Results = _GRAPHS[call.name](call, route.requested)
         return results
+
+    def quantize(self, x: Array, dtype: str) -> Results:
+        return quantize.build(x, dtype)
 
     def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
         return merge.build(outs, lses, sinks)

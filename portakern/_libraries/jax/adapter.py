@@ -16,13 +16,26 @@ from portakern._contract.calls import Call, Results
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import arrays_of, complete, map_fields, replace
 from portakern._dispatch import Route
-from portakern._libraries.base import SCALARS, Library, import_cupy, map_results
+from portakern._libraries.base import (
+    SCALARS,
+    THROUGH_QUANTIZE,
+    Library,
+    import_cupy,
+    map_results,
+)
 from portakern._libraries.batching import run_folded
-from portakern._libraries.gradients import Pullback, gives_rest, needs_rest
-from portakern._libraries.jax.callback import blank_of, call_back
-from portakern._libraries.jax.derivatives import constant_slopes, merge
+from portakern._libraries.gradients import (
+    OF_SLOPES,
+    Pullback,
+    gives_rest,
+    needs_rest,
+    with_constant_float8,
+)
+from portakern._libraries.jax.callback import as_bytes, blank_of, call_back, viewed_as
+from portakern._libraries.jax.derivatives import constant, merge
 from portakern._libraries.jax.sharding import is_spread, vary_like
 from portakern._libraries.numpy import numpy_dtype
+from portakern._portable.quantize import at_once
 
 _BACKENDS = {"cpu": "numba", "gpu": "cupy", "neuron": "nki"}
 _SHARDED = "it takes sharded arrays only inside jax.shard_map"
@@ -88,7 +101,8 @@ class JaxLibrary(Library):
 
     def run(self, route: Route, call: Call) -> Results:
         if (slopes := arrays_of(call).get("alibi_slopes")) is not None:
-            call = replace(call, alibi_slopes=constant_slopes(slopes))
+            call = replace(call, alibi_slopes=constant(slopes, OF_SLOPES))
+        call = with_constant_float8(self, call)
         # Array code that was asked for by name is left open to every transformation.
         if route.requested == "portable" or not _is_traced(call):
             return super().run(route, call)
@@ -99,6 +113,13 @@ class JaxLibrary(Library):
 
     def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
         return merge(outs, lses, sinks)
+
+    def quantize(self, x: Array, dtype: str) -> Results:
+        results: Results = _quantize(constant(x, THROUGH_QUANTIZE), dtype)
+        return results
+
+    def constant(self, array: Array, refusal: str) -> Array:
+        return constant(array, refusal)
 
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
         if backend != "portable":
@@ -156,11 +177,18 @@ def _run_on_cuda(route: Route, call: Call) -> Results:
     device = cupy.cuda.Device(_only_device(call.q).local_hardware_id)
     # Concrete arrays may be met inside a trace, which would put the copies off.
     with device, jax.ensure_compile_time_eval():
-        lent = map_fields(lambda array, _: cupy.from_dlpack(array), call)
+        lent = map_fields(
+            lambda x, _: viewed_as(cupy.from_dlpack(as_bytes(x)), x.dtype), call
+        )
         results = route.execute(lent, "cupy")
         copies = map_results(lambda result: jnp.from_dlpack(result).copy(), results)
         map_results(cupy.from_dlpack, copies)
         return copies
+
+
+@partial(jax.jit, static_argnums=1)
+def _quantize(x: Array, dtype: str) -> Results:
+    return at_once(jnp, x, dtype, lambda values: values.astype(numpy_dtype(dtype)))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -17,7 +17,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from portakern._contract.calls import Call, Results
-from portakern._contract.dtypes import Array
+from portakern._contract.dtypes import Array, dtype_name
 from portakern._contract.fields import (
     FIELDS,
     Field,
@@ -29,11 +29,14 @@ from portakern._contract.fields import (
 )
 from portakern._dispatch import load, prepare
 from portakern._libraries import library_of
-from portakern._libraries.base import DLPACK_CPU, Library, import_cupy
+from portakern._libraries.base import DLPACK_CPU, FLOAT8, Library, import_cupy
 from portakern._libraries.batching import prepare_mapped
 from portakern._libraries.jax.sharding import count_devices
 from portakern._libraries.numpy import numpy_dtype
 from portakern._threads import get_num_threads, thread_limit
+
+# These are laid out as q, k or v is, without its last axis.
+_ONE_PER_ROW = ("weights", "k_scale", "v_scale")
 
 
 def call_back(call: Call, native: str, requested: str | None) -> Results:
@@ -49,12 +52,27 @@ def call_back(call: Call, native: str, requested: str | None) -> Results:
         jax.ShapeDtypeStruct(x.shape, numpy_dtype(x.dtype)) for x in results.values()
     ]
     names, rank = (*inputs, *results), call.q.ndim - 3
-    callback = _callback(blank, names, requested, rank, count_devices(inputs))
+    stored = tuple(x.dtype for x in (*inputs.values(), *expected))
+    callback = _callback(blank, names, stored, requested, rank, count_devices(inputs))
     swap_inputs, swap_results = (_swapper(blank, x) for x in (inputs, results))
     run = buffer_callback(
         callback, jax.eval_shape(swap_results, expected), vmap_method="expand_dims"
     )
-    return tuple(swap_results(run(*swap_inputs(inputs.values()))))
+    arrays = swap_inputs(inputs.values())
+    arrays = [*map(as_bytes, arrays)] if native == "cupy" else arrays
+    return tuple(swap_results(run(*arrays)))
+
+
+def as_bytes(array: Array) -> Array:
+    """Disguise float8, which CuPy takes only as a view."""
+    if dtype_name(array) != FLOAT8:
+        return array
+    return jax.lax.bitcast_convert_type(array, np.uint8)
+
+
+def viewed_as(array: Array, dtype: Any) -> Array:
+    """Undo `as_bytes`, on a NumPy or CuPy array."""
+    return array if array.dtype == dtype else array.view(dtype)
 
 
 def blank_of(call: Call) -> Call:
@@ -92,16 +110,23 @@ def _swapper(call: Call, names: Iterable[str]) -> Callable[..., list[Array]]:
     swaps that cancel. So buffers cross in the caller's layout, and views swap again.
     """
     seq_major, fields = flatten(call).get("seq_major"), FIELDS[type(call)]
-    swapped = [seq_major and fields[name].axes[-1] == "dim" for name in names]
-    return lambda arrays: [
-        array.swapaxes(-3, -2) if swap else array
-        for array, swap in zip(arrays, swapped, strict=True)
-    ]
+
+    def swap(name: str, array: Array) -> Array:
+        if seq_major and fields[name].axes[-1] == "dim":
+            return array.swapaxes(-3, -2)
+        return array.swapaxes(-2, -1) if seq_major and name in _ONE_PER_ROW else array
+
+    return lambda arrays: [swap(*pair) for pair in zip(names, arrays, strict=True)]
 
 
 @lru_cache(maxsize=256)  # JAX's caches know a callback by its identity.
 def _callback(
-    blank: Call, names: tuple[str, ...], backend: str | None, rank: int, devices: int
+    blank: Call,
+    names: tuple[str, ...],
+    dtypes: tuple[Any, ...],
+    backend: str | None,
+    rank: int,
+    devices: int,
 ) -> Callable[..., None]:
     """Make the callback for calls with `rank` batch axes, on `devices` at once."""
     kind, values, swap = type(blank), flatten(blank), _swapper(blank, names)
@@ -110,7 +135,8 @@ def _callback(
     def prepared(library: Library, depth: int, *signature: object) -> Any:
         return prepare_mapped(library, depth, rank, backend)
 
-    def run(views: list[Array]) -> None:
+    def run(buffers: Iterable[Array]) -> None:
+        views = swap(map(viewed_as, buffers, dtypes))
         q, signature = views[0], [(x.shape, x.dtype) for x in views]
         fill = prepared(library_of("q", q), q.ndim - 3 - rank, *signature)
         fill(build(kind, values | dict(zip(names, views, strict=True))))
@@ -122,12 +148,12 @@ def _callback(
             cupy = import_cupy()
             device, stream = cupy.cuda.Device(index), _Stream(context)
             with device, cupy.cuda.Stream.from_external(stream):
-                run(swap(map(cupy.from_dlpack, buffers)))
+                run(map(cupy.from_dlpack, buffers))
         elif devices == 1:
-            run(swap(map(np.asarray, buffers)))
+            run(map(np.asarray, buffers))
         else:
             with thread_limit(max(1, get_num_threads() // devices)):
-                run(swap(map(np.asarray, buffers)))
+                run(map(np.asarray, buffers))
 
     return callback
 

@@ -10,19 +10,18 @@ from jax.custom_derivatives import SymbolicZero
 from portakern._contract.calls import Results
 from portakern._contract.dtypes import Array
 from portakern._libraries.formulas import merge_tangents
-from portakern._libraries.gradients import learnt_slopes
 from portakern._portable import softmax
 
 
-@jax.custom_jvp
-def constant_slopes(slopes: Array) -> Array:
-    return slopes
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def constant(array: Array, refusal: str) -> Array:
+    return array
 
 
-@partial(constant_slopes.defjvp, symbolic_zeros=True)
-def _refuse_tangent(primals: Results, tangents: Results) -> Results:
+@partial(constant.defjvp, symbolic_zeros=True)
+def _refuse_tangent(refusal: str, primals: Results, tangents: Results) -> Results:
     if not isinstance(tangents[0], SymbolicZero):
-        raise learnt_slopes()
+        raise TypeError(refusal)
     return primals[0], tangents[0]
 
 

@@ -19,10 +19,12 @@ from portakern._contract.dtypes import Array
 from portakern._contract.fields import arrays_of, complete, replace
 from portakern._dispatch import Route
 from portakern._libraries.gradients import (
+    OF_FLOAT8,
+    OF_SLOPES,
     Pullback,
     gives_rest,
-    learnt_slopes,
     needs_rest,
+    with_constant_float8,
 )
 from portakern._libraries.torch.autocast import without_autocast
 from portakern._libraries.torch.eager import (
@@ -32,6 +34,8 @@ from portakern._libraries.torch.eager import (
 )
 from portakern._libraries.torch.encoding import decode, encode
 from portakern._libraries.torch.merge import recorded_merge
+from portakern._libraries.torch.quantize import recorded_quantize
+from portakern._libraries.torch.refusals import Constant, refuse_gradient
 from portakern._libraries.torch.views import ORDINARY
 
 
@@ -40,9 +44,11 @@ class TorchLibrary(EagerTorch):
 
     def run(self, route: Route, call: Call) -> Results:
         if not isinstance(call, RopeCall) and _need_grad(call.scoring.alibi_slopes):
-            raise learnt_slopes()
+            raise TypeError(OF_SLOPES)
         # Transforms come first: in forward mode, the operator would give no tangent.
-        if is_transforming() or not (is_tracing() or _is_recorded(call)):
+        if is_transforming():
+            return super().run(route, with_constant_float8(self, call))
+        if not _is_recorded(*arrays_of(call).values()):
             return super().run(route, call)
         asked = complete(call)
         if needs_rest(call) and _may_train(*arrays_of(call).values()):
@@ -66,6 +72,17 @@ class TorchLibrary(EagerTorch):
             return super().merge(outs, lses, sinks)
         return recorded_merge(outs, lses, sinks)
 
+    def quantize(self, x: Array, dtype: str) -> Results:
+        if is_transforming() or not _is_recorded(x):
+            return super().quantize(x, dtype)
+        return recorded_quantize(x, dtype)
+
+    def constant(self, array: Array, refusal: str) -> Array:
+        """Outside a transform, the operators refuse for themselves."""
+        if not is_transforming():
+            return array
+        return Constant.apply(array, refusal)  # type: ignore[no-untyped-call]
+
     def spare(self, array: Array, *arguments: Array) -> Array:
         return array.clone() if _may_train(*arguments) else array
 
@@ -83,9 +100,9 @@ def _may_train(*tensors: Array) -> bool:
     return _need_grad(*tensors) or is_exporting()
 
 
-def _is_recorded(call: Call) -> bool:
-    recording, tensors = torch.is_grad_enabled(), arrays_of(call).values()
-    return any(
+def _is_recorded(*tensors: Array) -> bool:
+    recording = torch.is_grad_enabled()
+    return is_tracing() or any(
         type(x) not in ORDINARY or (recording and x.requires_grad) for x in tensors
     )
 
@@ -139,7 +156,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     places = arrays_of(blank)
     ctx.names = sorted(places, key=places.__getitem__)
     arrays = dict(zip(ctx.names, tensors, strict=True))
-    wanted = tuple(name for name, tensor in arrays.items() if tensor.requires_grad)
+    asked = [name for name, tensor in arrays.items() if tensor.requires_grad]
+    ctx.refused = [name for name in asked if arrays[name].dtype is torch.float8_e4m3fn]
+    wanted = tuple(name for name in asked if name not in ctx.refused)
     ctx.pullback = Pullback(LIBRARY, _vjp, backend, blank, wanted)
     arrays, results = ctx.pullback.to_save(arrays, output)
     # Programs that learn a mask may overwrite the results.
@@ -159,8 +178,13 @@ def _backward(ctx: Any, douts: list[torch.Tensor]) -> tuple[Any, ...]:
     results = saved[len(arrays) :]
     if ctx.saves_copies and torch.is_grad_enabled():
         results = []  # A second derivative cannot pass through copies.
-    with without_autocast(douts[0]):
-        gradients = ctx.pullback(arrays, results, douts)
+    gradients = {
+        name: refuse_gradient(douts, arrays[name].shape, arrays[name].dtype, OF_FLOAT8)
+        for name in ctx.refused
+    }
+    if ctx.pullback.wanted:
+        with without_autocast(douts[0]):
+            gradients |= ctx.pullback(arrays, results, douts)
     return [gradients.get(name) for name in ctx.names], *ctx.no_gradients, None, None
 
 

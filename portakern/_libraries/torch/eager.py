@@ -18,7 +18,15 @@ from portakern._contract.calls import Call, Results
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import destinations, map_fields
 from portakern._dispatch import Route
-from portakern._libraries.base import SCALARS, Library, device_footprint, import_cupy
+from portakern._libraries.base import (
+    FLOAT8,
+    SCALARS,
+    Library,
+    device_footprint,
+    import_cupy,
+)
+from portakern._libraries.numpy import LIBRARY as NUMPY
+from portakern._libraries.numpy import numpy_dtype
 from portakern._libraries.torch.autocast import (
     is_autocast,
     with_contract_dtypes,
@@ -171,6 +179,11 @@ class EagerTorch(Library):
             return "cupy"
         return "nki" if _is_neuron(array.device) else "portable"
 
+    def quantize(self, x: Array, dtype: str) -> Results:
+        if (view := self.host_view(x)) is None:
+            return super().quantize(x, dtype)
+        return tuple(map(from_numpy, NUMPY.quantize(view, dtype)))
+
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
         call = with_contract_dtypes(call)
         if backend == "portable":
@@ -264,7 +277,10 @@ def _run_on_cuda(route: Route, call: Call) -> Results:
 
     def view(tensor: Array) -> Array:
         check_storage("a tensor", tensor)
-        return cupy.from_dlpack(as_stored(tensor))
+        tensor = as_stored(tensor)
+        if tensor.dtype is torch.float8_e4m3fn:  # CuPy takes it only as a view.
+            return cupy.from_dlpack(tensor.view(torch.uint8)).view(numpy_dtype(FLOAT8))
+        return cupy.from_dlpack(tensor)
 
     stream = torch.cuda.current_stream(device)
     with torch.cuda.device(device), cupy.cuda.Device(device.index):

@@ -1,4 +1,4 @@
-"""View CPU tensors as NumPy arrays and back, bfloat16 included, without a copy.
+"""View CPU tensors as NumPy arrays and back, in any of our dtypes, without a copy.
 
 Eager calls go through compiled code: `as_numpy_views` and `view_for_kernel`.
 `to_numpy` and `from_numpy` use PyTorch's operators, which a tracer can follow.
@@ -9,10 +9,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, cast
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import bfloat16
 from torch._C._functorch import is_gradtrackingtensor
 
 from portakern._contract.backend import DeclinedError, Exchange
@@ -22,6 +20,8 @@ from portakern._libraries.base import SCALARS
 from portakern._libraries.numpy import numpy_dtype
 
 ORDINARY = (torch.Tensor, torch.nn.Parameter)  # A subclass may do anything.
+# PyTorch does not know NumPy's forms of these, so they cross as integers.
+_AS_INTEGERS = {"bfloat16": "int16", "float8_e4m3fn": "int8"}
 
 
 def as_stored(tensor: Array) -> Array:
@@ -52,15 +52,17 @@ def check_storage(name: str, tensor: Array) -> None:
 
 def to_numpy(tensor: Array) -> NDArray[Any]:
     tensor = as_stored(tensor)
-    if tensor.dtype is bfloat16:
-        return to_numpy(tensor.view(torch.int16)).view(numpy_dtype("bfloat16"))
+    if (name := dtype_name(tensor)) in _AS_INTEGERS:
+        integers = tensor.view(getattr(torch, _AS_INTEGERS[name]))
+        return to_numpy(integers).view(numpy_dtype(name))
     view: NDArray[Any] = tensor.numpy()
     return view
 
 
 def from_numpy(array: NDArray[Any]) -> Array:
-    if array.itemsize == 2 and dtype_name(array) == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(bfloat16)
+    if array.itemsize <= 2 and (name := dtype_name(array)) in _AS_INTEGERS:
+        integers = torch.from_numpy(array.view(_AS_INTEGERS[name]))
+        return integers.view(getattr(torch, name))
     return torch.from_numpy(array)
 
 

@@ -41,7 +41,7 @@ def test_kernels_get_the_arrays_own_memory(rng, dtype):
         pk.attention(*inputs)
     (call,) = calls
     addresses = [x.unsafe_buffer_pointer() for x in inputs]
-    assert [x.ctypes.data for x in (call.q, *call.kv)] == addresses
+    assert [x.ctypes.data for x in (call.q, *call.kv[:2])] == addresses
 
 
 @every_function

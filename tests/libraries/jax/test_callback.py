@@ -32,7 +32,7 @@ def test_kernels_read_the_callers_memory(rng, transform, layout, batch):
         out = transform(attend)(*arrays).block_until_ready()
     (call,) = calls
     addresses = [x.unsafe_buffer_pointer() for x in arrays]
-    assert [x.ctypes.data for x in (call.q, *call.kv)] == addresses
+    assert [x.ctypes.data for x in (call.q, *call.kv[:2])] == addresses
     if transform is jax.jit:
         assert call.out.ctypes.data == out.unsafe_buffer_pointer()
     assert_same(np.asarray(out), attend(*inputs))

@@ -43,7 +43,8 @@ def test_kernels_get_the_tensors_own_memory(rng, dtype):
     with spy_on("numba") as calls:
         pk.attention(q, k, v, out=out)
     (call,) = calls
-    for lent, tensor in zip((call.q, *call.kv, call.out), (q, k, v, out), strict=True):
+    views = call.q, *call.kv[:2], call.out
+    for lent, tensor in zip(views, (q, k, v, out), strict=True):
         assert (lent.ctypes.data, lent.dtype.name) == (tensor.data_ptr(), dtype)
 
 

@@ -139,7 +139,8 @@ def test_a_program_exported_in_float32_runs_under_autocast():
     with spy_on("numba") as calls:
         results = with_gradients(under_autocast(program), inputs)
     forward, gradients, *_ = calls
-    lent = *forward.kv, forward.sinks, *gradients.kv, gradients.dout, gradients.dlse
+    lent = *forward.kv[:2], *gradients.kv[:2]
+    lent += forward.sinks, gradients.dout, gradients.dlse
     assert {x.dtype.name for x in lent} == {"float32"}
     expected = with_gradients(under_autocast(layer), inputs)
     assert_equal(results[0], expected[0])
