@@ -54,6 +54,17 @@ def check_key_values(
     return kv._replace(k=keys, v=values, v_scale=v_scale, v_factor=v_factor)
 
 
+def refuse_eight_bits(operation: str, **arrays: Any) -> None:
+    """Only the forward calls take scales."""
+    for name, array in arrays.items():
+        if isinstance(array, Operand) and array.dtype in EIGHT_BITS:
+            raise TypeError(
+                f"{name} must be float16, bfloat16, float32 or float64, got "
+                f"{array.dtype}: {operation} takes no 8-bit cache; cast it to float32, "
+                f"and multiply by {name}_scale[..., None]"
+            )
+
+
 def divides(kv_heads: int, q_heads: int) -> bool:
     return (q_heads % kv_heads if kv_heads else q_heads) == 0
 
@@ -91,11 +102,10 @@ def _check_scale(
         return None, None
     if value is None:
         raise TypeError(
-            f"{owner} is {given.dtype}, so it needs {name}, which attention, "
-            "sparse_attention and lightning_indexer take and quantize gives; "
-            "or cast it to float32"
+            f"{name} must be given, as {owner} is {given.dtype}: pass the scale from "
+            "quantize, or 1.0 if the values stand for themselves"
         )
-    if not isinstance(value, Operand | list | tuple):
+    if not isinstance(value, (Operand, list, tuple)):
         return None, apply(number, name, value, frame.acc_dtype)
     scale = frame.floats(name, value)
     if scale.ndim and not broadcasts(scale.shape, expected):

@@ -4,12 +4,11 @@ import numpy as np
 
 from portakern._contract.dtypes import FLOATS, INTEGERS, Array, dtype_name
 from portakern._contract.key_range import FAR, shift_and_clip
-from portakern._libraries import Library
+from portakern._libraries import NUMPY, Library
 from portakern._libraries.numpy import without_repeats
 
-_FEW = (
-    4096  # Up to this size, even a copy costs less than NumPy's `max` takes to start.
-)
+# Up to this size, even a copy costs less than NumPy's `max` takes to start.
+_FEW = 4096
 
 
 def place(array: Array, library: Library, like: Array, addend: str) -> Array:
@@ -35,6 +34,8 @@ def place(array: Array, library: Library, like: Array, addend: str) -> Array:
 
 def as_index(array: Array, library: Library) -> Array:
     """Convert integers to a dtype that kernels read. A bad index stays bad."""
+    if library is NUMPY and (compact := without_repeats(array)).size < array.size:
+        return np.broadcast_to(as_index(compact, library), array.shape)
     if dtype_name(array) in ("uint32", "uint64"):
         return shift_and_clip(library.xp, array, 0, 0, FAR)
     return library.xp.astype(array, library.xp.int32, copy=False)

@@ -6,7 +6,7 @@ from portakern._arguments.casts import in_dtype
 from portakern._arguments.dropout import with_dropout
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
-from portakern._arguments.key_values import check_key_values
+from portakern._arguments.key_values import check_key_values, refuse_eight_bits
 from portakern._arguments.operands import lower_scoring
 from portakern._arguments.scalars import flag
 from portakern._contract.calls import BackwardCall
@@ -90,6 +90,7 @@ def attention_backward(
            [0.5]])
     """
     frame = Frame("q", q, layout)
+    refuse_eight_bits("attention_backward", k=k, v=v)
     kv = check_key_values(frame, k, v)
     keys = lower_key_range(frame, kv, causal, window, q_offset, key_range, alibi_slopes)
     scoring = lower_scoring(frame, kv, keys, scale, softcap, mask, bias, alibi_slopes)

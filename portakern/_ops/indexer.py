@@ -69,7 +69,10 @@ def lightning_indexer(
     """
     frame = Frame("q", q, layout, min_rank=3)
     kv, top_k = check_keys(frame, k, block_table, k_scale), integer("top_k", top_k)
-    if kv.kv_len > _INT32_MAX:
+    size, most = kv.kv_len, _INT32_MAX
+    if kv.block_table is not None:  # torch.export cannot bound a product of sizes.
+        size, most = kv.block_table.shape[-1], most // max(kv.k.shape[-2], 1)
+    if size > most and kv.kv_len:
         raise ValueError(f"k must have few enough keys for int32, got {kv.kv_len}")
     if not 0 <= top_k <= _INT32_MAX:
         raise ValueError(f"top_k must be between 0 and {_INT32_MAX}, got {top_k}")

@@ -3,7 +3,7 @@
 from portakern._arguments.dropout import with_dropout
 from portakern._arguments.frame import Frame, Layout
 from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
-from portakern._arguments.key_values import check_keys
+from portakern._arguments.key_values import check_keys, refuse_eight_bits
 from portakern._arguments.operands import lower_scoring, per_head
 from portakern._contract.calls import WeightsCall
 from portakern._contract.dtypes import Array
@@ -58,6 +58,7 @@ def attention_weights(
            [0.5, 0.5]])
     """
     frame = Frame("q", q, layout)
+    refuse_eight_bits("attention_weights", k=k)
     kv = check_keys(frame, k)
     keys = lower_key_range(frame, kv, causal, window, q_offset, key_range, alibi_slopes)
     scoring = lower_scoring(frame, kv, keys, scale, softcap, mask, bias, alibi_slopes)

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from math import nan
 from typing import NamedTuple
 
+import numpy as np
+from array_api_compat import is_jax_array
+
 from portakern._contract.calls import KeyValues
-from portakern._contract.dtypes import Array
+from portakern._contract.dtypes import Array, dtype_name
 from portakern._portable.blocks import Workspace, take
 
 
@@ -46,13 +49,28 @@ def fetch_keys(
 
 def _scaled(space: Workspace, kv: KeyValues, read: Callable[[Array], Array]) -> Fetched:
     def product(array: Array, scale: Array | None, factor: float | None) -> Array:
-        rows = space.widen(read(array))
-        if scale is not None:
-            return rows * space.widen(read(scale))[..., None]
-        return rows if factor is None else rows * factor
+        rows = _widened(space, array, read)
+        if scale is None:
+            return rows if factor is None else rows * factor
+        column = space.widen(read(scale))[..., None]
+        if dtype_name(array) == "int8":
+            return rows * column
+        # In a product, a hidden NaN would reach the scale's gradient.
+        xp, is_nan = space.xp, space.xp.isnan(rows)
+        return xp.where(is_nan, nan, xp.where(is_nan, 0.0, rows) * column)
 
     v = None if kv.v is None else product(kv.v, kv.v_scale, kv.v_factor)
     return Fetched(product(kv.k, kv.k_scale, kv.k_factor), v, None)
+
+
+def _widened(space: Workspace, array: Array, read: Callable[[Array], Array]) -> Array:
+    is_numpys = isinstance(array.dtype, np.dtype) and not is_jax_array(array)
+    if not (is_numpys and dtype_name(array) == "float8_e4m3fn"):
+        return space.widen(read(array))
+    # NumPy's cast is no faster than this table, and CuPy can only view float8.
+    xp, values = space.xp, np.arange(256, dtype=np.uint8).view(array.dtype)
+    table = xp.asarray(values.astype(space.dtype), device=space.device)
+    return table[xp.astype(read(array.view(np.uint8)), xp.int32)]
 
 
 def _gather(space: Workspace, array: Array, *indices: Array) -> Array:

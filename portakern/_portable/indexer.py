@@ -27,7 +27,7 @@ def _index(space: Scorer, call: IndexerCall, block: Block, kv_heads: slice) -> R
     parts, pages = [], []
     for run in space.key_blocks(block.queries):
         k, _, held = fetch_run(space, call.kv, block.rows, kv_heads, run)
-        parts.append(_score(space, q, k, weights))
+        parts.append(_score(space, q, k, weights, space.in_range(block, run, held)))
         pages.append(held)
     if not parts:  # Not every library can sort nothing.
         shape = (*shape, call.top_k)
@@ -52,8 +52,14 @@ def _index(space: Scorer, call: IndexerCall, block: Block, kv_heads: slice) -> R
     return indices, xp.concat([best, space.full(spare, -inf)], axis=-1)
 
 
-def _score(space: Workspace, q: Array, k: Array, weights: Array) -> Array:
+def _score(
+    space: Workspace, q: Array, k: Array, weights: Array, visible: Array | None
+) -> Array:
     xp = space.xp
+    if visible is not None:  # What takes no part must not put NaN into a gradient.
+        seeing = xp.any(visible, axis=3)
+        q, weights = xp.where(seeing[..., None], q, 0.0), xp.where(seeing, weights, 0.0)
+        k = xp.where(xp.any(visible, axis=2)[..., None], k, 0.0)
     products = space.grouped_product(q, k.mT)
     terms = xp.where(products < 0, 0.0, products) * weights[..., None]
     shape = (*k.shape[:2], q.shape[1] // max(k.shape[1], 1), *terms.shape[2:])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
 
 import portakern as pk
 from tests.backends.nki.targets import open_model
@@ -54,6 +55,22 @@ def test_declined(chip, function, arguments, reason):
 def test_dropout_is_declined(chip, function, arguments, seed):
     with pytest.raises(pk.BackendError, match="Philox's, which needs 64-bit products"):
         function(*arguments, dropout=0.1, seed=seed, backend="nki")
+    assert not chip.launches
+
+
+@pytest.mark.parametrize(
+    ("k", "options", "reason"),
+    [
+        (X[None], {"block_table": [0]}, "does not support block_table"),
+        (X.astype(np.int8), {"k_scale": 1.0}, "does not support k in int8"),
+        (X.astype(float8_e4m3fn), {"k_scale": ones(1, 2)}, "k in float8_e4m3fn"),
+    ],
+)
+def test_caches_are_declined(chip, k, options, reason):
+    with pytest.raises(pk.BackendError, match=reason):
+        pk.attention(X, k, k, v_scale=options.get("k_scale"), **options, backend="nki")
+    with pytest.raises(pk.BackendError, match=reason):
+        pk.lightning_indexer(X, k, ones(1, 2), 1, **options, backend="nki")
     assert not chip.launches
 
 
