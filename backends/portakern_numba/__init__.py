@@ -6,6 +6,7 @@ written in the small vector language of `simd`.
 
 from portakern._contract import get_num_threads
 from portakern._contract.backend import Operation
+from portakern._contract.dtypes import EIGHT_BITS, FLOATS
 from portakern_numba.launch.attention import prepare_attention
 from portakern_numba.launch.backward import prepare_backward
 from portakern_numba.launch.exchange import prepare_exchange
@@ -21,7 +22,11 @@ _RANGES = (
     "first_head first_query first_key"
 )
 _SCORES = f"softcap mask bias alibi_slopes dropout seed seeds batch_rows {_RANGES}"
-_FORWARD = "q k v scale sinks return_lse unrounded seq_major out lse_out"
+_KEYS = "k block_table k_scale k_factor"
+_FORWARD = (
+    f"q {_KEYS} v v_scale v_factor scale sinks return_lse unrounded seq_major "
+    "out lse_out"
+)
 
 OPERATIONS = {
     "rope": Operation(
@@ -38,11 +43,11 @@ OPERATIONS = {
     ),
     "lightning_indexer": Operation(
         prepare_indexer,
-        f"q k scale {_RANGES} weights top_k return_scores seq_major "
+        f"q {_KEYS} scale {_RANGES} weights top_k return_scores seq_major "
         "indices_out scores_out",
     ),
 }
-DTYPES = "bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"
+DTYPES = "bool", "int32", "int64", *FLOATS, *EIGHT_BITS
 
 
 def describe() -> str:

@@ -22,7 +22,10 @@ from portakern._contract.key_range import Band
 Floats: TypeAlias = Annotated[Any, "acc_dtype"]
 Words: TypeAlias = Annotated[Any, "int64"]
 
-EXTRAS = "softcap bias alibi_slopes dropout seed seeds batch_rows dropping dbias"
+EXTRAS = (
+    "softcap bias alibi_slopes dropout seed seeds batch_rows dropping dbias "
+    "block_table k_scale v_scale k_factor v_factor"
+)
 
 # A launch's *block* holds these control words, then the job, then the offsets of the
 # scratch arrays. Words that threads write often have a cache line to themselves.
@@ -45,6 +48,8 @@ TUPLE_ITEMS = tuple.__basicsize__
 
 ITEMSIZE = {
     "bool": 1,
+    "int8": 1,
+    "float8_e4m3fn": 1,
     "float16": 2,
     "bfloat16": 2,
     "float32": 4,
@@ -55,6 +60,7 @@ ITEMSIZE = {
 }
 CACHE_LINE = 64
 SCRATCH_ALIGNMENT = 128  # Each array is padded to two of the widest vectors.
+STEPS = 8  # addresses that are listed at once, even past the end of a list
 RADIX_BITS = 8
 SORT_BUCKETS = 256
 PROBE_CHAINS = 12
@@ -102,6 +108,16 @@ class Dropping(NamedTuple):
     factor: float  # for those that are kept
 
 
+class Listed(NamedTuple):
+    """A block of rows, the same in every key head, and where its results go."""
+
+    batch: int
+    first: int
+    rows: int
+    out_batch: int
+    out_first: int
+
+
 class AttentionJob(NamedTuple):
     """With `indices`, the band counts slots in each query's list."""
 
@@ -112,6 +128,7 @@ class AttentionJob(NamedTuple):
     band: Band
     tiling: Tiling
     in_place: bool  # k and v are read where they lie, not staged in scratch
+    blocks: Array | None  # Each row is a `Listed`. None means a regular grid.
     sinks: Array | None
     out: Array  # with splits: (batch * splits, ...), for `MergeJob` to join
     lse: Array | None  # A fourth axis makes room for its rest.
@@ -145,6 +162,9 @@ class AttentionScratch(NamedTuple):
     counters: Words = 0
     pairs: Floats = 0
     pairs_of: Words = 0  # which list, and how many of its rows
+    marks: Floats = 0
+    scales: Floats = 0
+    scale_rows: Words = 0
 
 
 class MergeJob(NamedTuple):
@@ -175,9 +195,16 @@ class Chains(NamedTuple):
     kv_heads: int
 
 
+class PlainKeyValues(NamedTuple):
+    """How a `KeyValues` begins. A kernel that sees no more compiles no cache."""
+
+    k: Array
+    v: Array
+
+
 class BackwardJob(NamedTuple):
     q: Array
-    kv: KeyValues
+    kv: PlainKeyValues
     scoring: Scoring
     band: Band
     tiling: Tiling
@@ -252,6 +279,8 @@ class ScoreScratch(NamedTuple):
     staging: Floats
     keys: Floats
     products: Floats
+    scales: Floats
+    scale_rows: Words
 
 
 class SelectScratch(NamedTuple):
@@ -261,6 +290,7 @@ class SelectScratch(NamedTuple):
     ranks: Words
     winners: Words
     spare: Words
+    marks: Floats
 
 
 class ProbeJob(NamedTuple):

@@ -12,13 +12,12 @@ import numpy as np
 from portakern._contract.calls import Call, KeyedCall, Result, RopeCall
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import arrays_of, destinations, replace
-from portakern._contract.key_range import band_of, bounds_of
+from portakern._contract.key_range import band_of, bounds_of, ranges_on_host
 from portakern._dispatch import _caller_level
 from portakern._libraries import Library, is_symbolic
 from portakern._libraries.base import is_compiling
 from portakern._plans.tape import apply
 from portakern._portable.blocks import WORTH_RESERVING, keys_listed
-from portakern._portable.scores import ranges_on_host
 
 # Each is a power of two, given by its exponent.
 HEAD_SIZE = 24

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from portakern._contract.calls import KeyedCall
 from portakern._contract.dtypes import Array, dtype_name
 from portakern._contract.namespaces import namespace_of
@@ -84,6 +86,18 @@ def bounds_of(call: KeyedCall) -> tuple[Array | None, Array | None]:
             given = edge if given is None else getattr(xp, tighter)(given, edge)
         bounds.append(given)
     return bounds[0], bounds[1]
+
+
+def ranges_on_host(
+    band: Band, queries: slice, starts: Array | None, stops: Array | None
+) -> tuple[Array, ...]:
+    """Give each query's start and stop, from a band and NumPy's `bounds_of` them."""
+    query = np.arange(queries.start, queries.stop)
+    start = np.maximum(query + band.band_start, band.start)
+    stop = np.minimum(query + band.band_stop, band.stop)
+    start = start if starts is None else np.maximum(start, starts)
+    stop = stop if stops is None else np.minimum(stop, stops)
+    return np.broadcast_arrays(start, stop)
 
 
 def count_from(xp: Any, firsts: Array, shift: int, count: int, size: int) -> Array:

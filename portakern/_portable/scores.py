@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from math import inf
 
-import numpy as np
-
 from portakern._contract.calls import KeyedCall
 from portakern._contract.dtypes import FLOATS, Array, dtype_name
-from portakern._contract.key_range import FAR, Band, band_of, bounds_of, shift_and_clip
+from portakern._contract.key_range import FAR, band_of, bounds_of, shift_and_clip
 from portakern._portable.blocks import KEY_BLOCK, Block, Workspace, take
 from portakern._portable.dropout import kept
 
@@ -150,18 +148,6 @@ class Tile:
         if self.visible is None:
             return rows
         return self.space.xp.where(self._seen[..., None], rows, 0.0)
-
-
-def ranges_on_host(
-    band: Band, queries: slice, starts: Array | None, stops: Array | None
-) -> tuple[Array, ...]:
-    """Give each query's start and stop, from a band and NumPy's `bounds_of` them."""
-    query = np.arange(queries.start, queries.stop)
-    start = np.maximum(query + band.band_start, band.start)
-    stop = np.minimum(query + band.band_stop, band.stop)
-    start = start if starts is None else np.maximum(start, starts)
-    stop = stop if stops is None else np.minimum(stop, stops)
-    return np.broadcast_arrays(start, stop)
 
 
 def _both(first: Array | None, second: Array) -> Array:

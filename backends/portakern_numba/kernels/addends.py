@@ -1,4 +1,4 @@
-"""Read a region of the mask and of the bias, and lay each out as the scores are."""
+"""Read a region of the mask, the bias and the pages' marks, laid out as scores are."""
 
 from collections.abc import Callable
 from math import inf
@@ -11,6 +11,7 @@ from portakern_numba.kernels.blocks import (
     padded_rows,
     part_of,
 )
+from portakern_numba.kernels.pages import mark_keys
 from portakern_numba.kernels.rows import read_rows, read_saturating
 from portakern_numba.kernels.tile import panel_width, transpose
 from portakern_numba.simd import (
@@ -40,6 +41,7 @@ class Addend(NamedTuple):
 class Addends(NamedTuple):
     mask: Addend
     bias: Addend
+    marks: Addend
     hide_all: bool
 
 
@@ -47,7 +49,8 @@ class Addends(NamedTuple):
 def read_addends(job: Any, scratch: Any, region: Region) -> Addends:
     floor = job.tiling.mask_floor
     mask = _read_mask(job.scoring.mask, scratch.mask, floor, job, scratch, region)
-    unbiased = Addends(mask, Addend(NOTHING, mask.values), mask.effect == HIDES_ALL)
+    idle = Addend(NOTHING, mask.values)
+    unbiased = Addends(mask, idle, idle, mask.effect == HIDES_ALL)
     return _with_bias(unbiased, job, scratch, region)
 
 
@@ -56,7 +59,18 @@ def _with_bias(addends: Addends, job: Any, scratch: Any, region: Region) -> Adde
     if addends.hide_all:
         return addends
     bias = _read_bias(job.scoring.bias, scratch.bias, -inf, job, scratch, region)
-    return Addends(addends.mask, bias, bias.effect == HIDES_ALL)
+    return Addends(addends.mask, bias, addends.marks, bias.effect == HIDES_ALL)
+
+
+@extra
+def with_marks(addends: Addends, job: Any, scratch: Any, region: Region) -> Addends:
+    """Sparse attention needs none: it has dropped such keys from its list."""
+    if addends.hide_all or job.indices.address or not job.kv.block_table.address:
+        return addends
+    block, first, count, _, _ = region
+    hidden, bad = mark_keys(scratch.marks, job.kv, block.batch, first, count)
+    marks = Addend(ADDS if hidden or bad else NOTHING, Matrix(scratch.marks, 0))
+    return Addends(addends.mask, addends.bias, marks, hidden == count)
 
 
 def _reader(read: Callable[..., None]) -> Callable[..., Addend]:

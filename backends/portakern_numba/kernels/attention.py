@@ -8,7 +8,7 @@ needs no shuffles.
 from typing import NamedTuple
 
 from portakern_numba.jobs import AttentionJob, AttentionScratch
-from portakern_numba.kernels.addends import read_addends
+from portakern_numba.kernels.addends import read_addends, with_marks
 from portakern_numba.kernels.blocks import (
     Block,
     Region,
@@ -27,7 +27,9 @@ from portakern_numba.kernels.operands import (
     pack_rows,
     stage_left,
 )
+from portakern_numba.kernels.pages import list_stored
 from portakern_numba.kernels.rows import holds_vectors, stage_rows, write_rows
+from portakern_numba.kernels.scales import OF_K, OF_V, stage_8_bits
 from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.softmax import (
     begin_rows,
@@ -35,7 +37,7 @@ from portakern_numba.kernels.softmax import (
     normalise_panel,
     weigh_panel,
 )
-from portakern_numba.kernels.tasks import Task, in_out, list_tile, plan_task
+from portakern_numba.kernels.tasks import Task, in_out, plan_task, tile_at
 from portakern_numba.kernels.tile import (
     fill,
     is_finite,
@@ -142,11 +144,11 @@ def _list(
     first: int,
 ) -> _Tile:
     key_rows, value_rows = addresses, addresses + job.tiling.tile_pitch
-    block, keys = later_head(task.block, head, 0), (first, task.stop)
-    count = list_tile(key_rows, job.kv.k, job, scratch, block, keys)
-    list_tile(value_rows, job.kv.v, job, scratch, block, keys)
-    in_range = task.common[0] <= first and first + count <= task.common[1]
-    return _Tile(first, count, key_rows, value_rows, in_range)
+    keys = tile_at(job, scratch, later_head(task.block, head, 0), first, task.stop)
+    list_stored(key_rows, job.kv.k, job.kv, keys)
+    list_stored(value_rows, job.kv.v, job.kv, keys)
+    in_range = task.common[0] <= first and first + keys.count <= task.common[1]
+    return _Tile(first, keys.count, key_rows, value_rows, in_range)
 
 
 @inline
@@ -160,10 +162,16 @@ def _attend_tile(
     tiling, width = job.tiling, panel_width(scratch.queries)
     begin_tile(scratch)
     if not job.in_place:
+        kv, run = (
+            job.kv,
+            tile_at(job, scratch, block, tile.first, tile.first + tile.keys),
+        )
         copies = Matrix(scratch.keys, tiling.key_pitch)
-        stage_left(scratch, copies, job.kv.k, tile.key_rows, tile.keys)
+        if not stage_8_bits(False, copies, tile.key_rows, kv, scratch, run, OF_K):
+            stage_left(scratch, copies, kv.k, tile.key_rows, tile.keys)
         copies = Matrix(scratch.values, tiling.value_pitch)
-        stage_left(scratch, copies, job.kv.v, tile.value_rows, tile.keys)
+        if not stage_8_bits(False, copies, tile.value_rows, kv, scratch, run, OF_V):
+            stage_left(scratch, copies, kv.v, tile.value_rows, tile.keys)
     # The first panel prefetches the rows of k and v that are read next. In a head's
     # last tile, the second prefetches those of q and out.
     is_last = upcoming.first <= tile.first or upcoming.keys == 0
@@ -200,7 +208,7 @@ def _attend_panel(
         first, stop = seen_by_any(scratch, panel, first, stop)
     count, skipped, value_dim = stop - first, first - tile.first, job.kv.v.width
     region = Region(panel, first, count, False, tile.in_range)
-    addends = read_addends(job, scratch, region)
+    addends = with_marks(read_addends(job, scratch, region), job, scratch, region)
     if addends.hide_all:
         return finite
     scores = Matrix(scratch.scores, panel_width(scratch.scores))

@@ -6,10 +6,10 @@ group share each read of their keys, and neighbouring rows see nearly the same k
 
 from typing import Any, NamedTuple
 
+from portakern_numba.jobs import STEPS
 from portakern_numba.kernels.rows import locate, read_rows
 from portakern_numba.kernels.tile import scale
 from portakern_numba.simd import (
-    STEPS,
     Pointer,
     Tensor,
     address_of,
@@ -80,7 +80,7 @@ def list_rows(addresses: Pointer, tensor: Tensor, block: Block, column: int) -> 
     start = locate(tensor, block.batch, block.kv_head * block.group, query)
     start += column * tensor.step
     if block.group == 1:
-        _list_evenly(addresses, start, query_stride, block.rows)
+        list_evenly(addresses, start, query_stride, block.rows)
         return
     for row in range(block.rows):
         addresses[row] = start + member * head_stride
@@ -92,7 +92,7 @@ def list_rows(addresses: Pointer, tensor: Tensor, block: Block, column: int) -> 
 @inline
 def listed(addresses: Pointer, matrix: Matrix, rows: int) -> Rows:
     size = matrix.pitch * itemsize(matrix.data)
-    _list_evenly(addresses, address_of(matrix.data), size, rows)
+    list_evenly(addresses, address_of(matrix.data), size, rows)
     return Rows(matrix.data, addresses)
 
 
@@ -121,11 +121,11 @@ def list_keys(
 ) -> None:
     """List where a run of keys or values start."""
     start, stride = locate(tensor, block.batch, block.kv_head, first), tensor.strides[2]
-    _list_evenly(addresses, start, stride, count)
+    list_evenly(addresses, start, stride, count)
 
 
 @inline
-def _list_evenly(addresses: Pointer, start: int, stride: int, count: int) -> None:
+def list_evenly(addresses: Pointer, start: int, stride: int, count: int) -> None:
     """The list is rounded up to `STEPS`, which its padding must allow for."""
     for at in range(0, count, STEPS):
         store_steps(addresses + at, start + at * stride, stride)

@@ -8,10 +8,12 @@ Where the heads of a token lie together, a task takes several, to read in sequen
 from math import inf
 
 from portakern_numba.jobs import AttentionJob, AttentionScratch
-from portakern_numba.kernels.addends import read_addends
+from portakern_numba.kernels.addends import read_addends, with_marks
 from portakern_numba.kernels.blocks import Block, Region, later_head, read_block
 from portakern_numba.kernels.key_range import share_of
-from portakern_numba.kernels.rows import locate, stage_rows
+from portakern_numba.kernels.pages import Keys, is_even, list_stored
+from portakern_numba.kernels.rows import stage_rows
+from portakern_numba.kernels.scales import OF_K, OF_V, scale_columns, stage_8_bits
 from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.softmax import (
     begin_rows,
@@ -19,11 +21,7 @@ from portakern_numba.kernels.softmax import (
     finish_rows,
     highest,
 )
-from portakern_numba.kernels.tasks import (
-    in_out,
-    list_tile,
-    plan_task,
-)
+from portakern_numba.kernels.tasks import in_out, plan_task, tile_at
 from portakern_numba.kernels.tile import cut, fill, prefetching_product, scale
 from portakern_numba.simd import (
     Pointer,
@@ -57,17 +55,14 @@ def attend(job: AttentionJob, scratch: AttentionScratch, task_number: int) -> No
     for first in range(task.start, task.stop, tiling.keys):
         if cancelled(scratch):
             return
-        keys, next_keys = (first, task.stop), (first + tiling.keys, task.stop)
+        tile = tile_at(job, scratch, task.block, first, task.stop)
+        following = tile_at(job, scratch, task.block, first + tile.count, task.stop)
         for head in range(tiling.heads):
-            block = later_head(task.block, head, head * rows)
-            upcoming = _share_of_tile(job.kv.v, job, scratch, task.block, keys, head)
-            _multiply(job, scratch, block, keys, upcoming)
+            upcoming = _share_of_tile(job.kv.v, job, scratch, tile, head)
+            _multiply(job, scratch, _of_head(tile, head), upcoming)
         for head in range(tiling.heads):
-            block = later_head(task.block, head, head * rows)
-            upcoming = _share_of_tile(
-                job.kv.k, job, scratch, task.block, next_keys, head
-            )
-            _gather(job, scratch, block, keys, upcoming)
+            upcoming = _share_of_tile(job.kv.k, job, scratch, following, head)
+            _gather(job, scratch, _of_head(tile, head), upcoming)
 
     for head in range(tiling.heads):
         block = later_head(task.block, head, head * rows)
@@ -80,40 +75,38 @@ def _rows_of(block: Block, data: Pointer, pitch: int) -> Matrix:
     return Matrix(data + block.scratch_row * pitch, pitch)
 
 
+@inline
+def _of_head(tile: Keys, head: int) -> Keys:
+    block, first, count, chosen = tile
+    return Keys(later_head(block, head, head * block.rows), first, count, chosen)
+
+
 @routine
 def _share_of_tile(
-    tensor: Tensor,
-    job: AttentionJob,
-    scratch: AttentionScratch,
-    block: Block,
-    keys: tuple[int, int],
-    part: int,
+    tensor: Tensor, job: AttentionJob, scratch: AttentionScratch, tile: Keys, part: int
 ) -> Upcoming:
     """Give each head of a task its part of a tile to prefetch, in memory order."""
-    indices: Tensor = job.indices
     heads, (_, head_stride, key_stride, step) = job.tiling.heads, tensor.strides
-    stop = min(keys[0] + job.tiling.keys, keys[1])
-    first, stop = share_of(min(keys[0], stop), stop, part, heads)
-    size = (heads - 1) * head_stride + tensor.width * step
-    if size == key_stride and not indices.address:
-        scratch.upcoming[0] = locate(tensor, block.batch, block.kv_head, first)
-        return upcoming_runs(scratch.upcoming, 1, (stop - first) * size)
-    count = list_tile(scratch.upcoming, tensor, job, scratch, block, (first, stop))
+    block, first, count, chosen = tile
+    first, stop = share_of(first, first + count, part, heads)
+    size, count = (heads - 1) * head_stride + tensor.width * step, stop - first
+    if size == key_stride and is_even(tile, job.kv):
+        count, size = min(count, 1), count * size
+    list_stored(scratch.upcoming, tensor, job.kv, Keys(block, first, count, chosen))
     return upcoming_runs(scratch.upcoming, count, size)
 
 
 @routine
 def _multiply(
-    job: AttentionJob,
-    scratch: AttentionScratch,
-    block: Block,
-    keys: tuple[int, int],
-    upcoming: Upcoming,
+    job: AttentionJob, scratch: AttentionScratch, tile: Keys, upcoming: Upcoming
 ) -> None:
-    tiling, addresses = job.tiling, scratch.rows
-    count = list_tile(addresses, job.kv.k, job, scratch, block, keys)
+    kv, tiling, addresses = job.kv, job.tiling, scratch.rows
+    block, count = tile.block, tile.count
+    list_stored(addresses, kv.k, kv, tile)
     if not job.in_place:
-        stage_rows(Matrix(scratch.keys, tiling.key_pitch), job.kv.k, addresses, count)
+        copies = Matrix(scratch.keys, tiling.key_pitch)
+        if not stage_8_bits(False, copies, addresses, kv, scratch, tile, OF_K):
+            stage_rows(copies, kv.k, addresses, count)
     for spare in range(count, count + -count % DOT_KEYS):
         addresses[spare] = addresses[0]
     depth = job.kv.k.width + -job.kv.k.width % lanes(scratch.keys)
@@ -125,33 +118,34 @@ def _multiply(
         upcoming = dot_strip(
             cut(scores, row, 0), cut(queries, row, 0), rows, shape, upcoming
         )
+    if job.in_place:
+        scale_columns(scores, addresses, kv, scratch, tile, OF_K)
 
 
 @routine
 def _gather(
-    job: AttentionJob,
-    scratch: AttentionScratch,
-    block: Block,
-    keys: tuple[int, int],
-    upcoming: Upcoming,
+    job: AttentionJob, scratch: AttentionScratch, tile: Keys, upcoming: Upcoming
 ) -> None:
     """Weigh a tile's values by the scores, and add them to the result."""
-    tiling, addresses, value_dim = job.tiling, scratch.rows, job.kv.v.width
-    count = list_tile(addresses, job.kv.v, job, scratch, block, keys)
+    kv, tiling, addresses = job.kv, job.tiling, scratch.rows
+    block, count, value_dim = tile.block, tile.count, kv.v.width
     # All of a task's heads share the key ranges of its first.
-    region = Region(later_head(block, 0, 0), keys[0], count, True, False)
-    addends = read_addends(job, scratch, region)
+    region = Region(later_head(block, 0, 0), tile.first, count, True, False)
+    addends = with_marks(read_addends(job, scratch, region), job, scratch, region)
     if addends.hide_all:
         return
+    list_stored(addresses, kv.v, kv, tile)
     if not job.in_place:
-        stage_rows(
-            Matrix(scratch.values, tiling.value_pitch), job.kv.v, addresses, count
-        )
+        copies = Matrix(scratch.values, tiling.value_pitch)
+        if not stage_8_bits(False, copies, addresses, kv, scratch, tile, OF_V):
+            stage_rows(copies, kv.v, addresses, count)
     scores = _rows_of(block, scratch.scores, tiling.tile_pitch)
     result = _rows_of(block, scratch.result, tiling.value_pitch)
     if to_logits(scores, job, scratch, region, addends, Matrix(scores.data, 0)):
         addresses = only_seen(scratch, addresses, scores, region)
     _weigh(scores, result, scratch, block, count, value_dim)
+    if job.in_place:
+        scale_columns(scores, addresses, kv, scratch, tile, OF_V)
     values = Rows(stored_pointer(scratch), addresses)
     shape = block.rows, count, value_dim
     prefetching_product(result, scores, values, shape, True, upcoming)

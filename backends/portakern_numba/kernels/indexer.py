@@ -4,10 +4,17 @@ The sum over heads then runs down the columns, and needs no shuffles.
 """
 
 from portakern_numba.jobs import IndexerJob, ScoreScratch
-from portakern_numba.kernels.blocks import Block, list_keys, list_rows, part_of
-from portakern_numba.kernels.key_range import find_ranges, seen_by_any, share_of
+from portakern_numba.kernels.blocks import Block, list_rows, part_of
+from portakern_numba.kernels.key_range import (
+    find_ranges,
+    overlapping,
+    seen_by_any,
+    share_of,
+)
 from portakern_numba.kernels.operands import operand, pack_columns, pack_rows
+from portakern_numba.kernels.pages import Keys, list_stored
 from portakern_numba.kernels.rows import locate, read_rows
+from portakern_numba.kernels.scales import OF_K, stage_8_bits
 from portakern_numba.kernels.tile import (
     cut,
     panel_width,
@@ -42,13 +49,29 @@ def queries_of(job: IndexerJob, unit: int) -> Block:
 
 def score(job: IndexerJob, scratch: ScoreScratch, task: int) -> None:
     unit, split = divmod(task, job.splits)
-    queries, group = queries_of(job, unit), job.q.shape[1] // job.kv.k.shape[1]
+    queries = queries_of(job, unit)
     find_ranges(scratch, job, queries)
     start, stop = seen_by_any(scratch, queries, 0, job.band.stop)
     start, stop = share_of(start, stop, split, job.splits)
-    if start == stop:
-        return
+    row = 0
+    while row < queries.rows:  # Packed sequences go one by one.
+        sequence = part_of(queries, row, overlapping(scratch, row, queries.rows))
+        low, high = seen_by_any(scratch, sequence, start, stop)
+        if low < high:
+            _score_sequence(job, scratch, unit, sequence, low, high)
+        row += sequence.rows
 
+
+@inline
+def _score_sequence(
+    job: IndexerJob,
+    scratch: ScoreScratch,
+    unit: int,
+    queries: Block,
+    start: int,
+    stop: int,
+) -> None:
+    kv, group = job.kv, job.q.shape[1] // job.kv.k.shape[1]
     batch, kv_head, _, first_query, count, _ = queries
     block = Block(batch, kv_head, group, first_query * group, count * group, 0)
     rows, head_dim = Matrix(scratch.queries, job.pitch), job.q.width
@@ -61,27 +84,28 @@ def score(job: IndexerJob, scratch: ScoreScratch, task: int) -> None:
 
     width = panel_width(scratch.keys)
     staged, keys = Matrix(scratch.staging, job.pitch), Matrix(scratch.keys, width)
-    products = Matrix(scratch.products, width)
-    list_keys(scratch.addresses, job.kv.k, block, start, width)
+    products, addresses = Matrix(scratch.products, width), scratch.addresses
+    run = Keys(block, start, min(width, stop - start), rebase(addresses, 0))
+    list_stored(addresses, kv.k, kv, run)
     for first in range(start, stop, width):
         if cancelled(scratch):
             return
-        key_count = min(width, stop - first)
-        read_rows(staged, job.kv.k, scratch.addresses, key_count, head_dim)
+        key_count = run.count
+        if not stage_8_bits(False, staged, addresses, kv, scratch, run, OF_K):
+            read_rows(staged, kv.k, addresses, key_count, head_dim)
         transpose(keys, staged, key_count, head_dim)
         pack_rows(scratch, keys, head_dim, key_count)
-        list_keys(scratch.addresses, job.kv.k, block, first + width, width)
-        ahead = min(width, stop - first - width)
+        run = Keys(block, first + width, min(width, stop - first - width), run.chosen)
+        list_stored(addresses, kv.k, kv, run)
         for query in range(0, count, job.queries_at_once):
             some = part_of(queries, query, job.queries_at_once)
             shape = some.rows * group, head_dim, key_count
-            upcoming = rows_of(job.kv.k, scratch.addresses, 0 if query else ahead)
+            upcoming = rows_of(kv.k, addresses, 0 if query else run.count)
             heads, packed = cut(rows, query * group, 0), operand(scratch, keys, 1.0)
             prefetching_product(products, heads, packed, shape, False, upcoming)
             for n in range(some.rows):
-                scores = doubled(
-                    rebase(keys.data, locate(job.workspace, unit, query + n, first))
-                )
+                place = locate(job.workspace, unit, some.scratch_row + n, first)
+                scores = doubled(rebase(keys.data, place))
                 factors = cut(weights, (query + n) * group, 0)
                 _sum_heads(
                     scores, cut(products, n * group, 0), factors, group, key_count

@@ -65,6 +65,17 @@ def seen_by_all(scratch: Any, block: Block, first: int, last: int) -> tuple[int,
 
 
 @inline
+def overlapping(scratch: Any, row: int, rows: int) -> int:
+    """Count the rows from `row` on that each share a key with the one before."""
+    starts, stops, last = scratch.starts, scratch.stops, row
+    while last + 1 < rows and (
+        starts[last] < stops[last + 1] and starts[last + 1] < stops[last]
+    ):
+        last += 1
+    return last + 1 - row
+
+
+@inline
 def share_of(first: int, last: int, part: int, parts: int) -> tuple[int, int]:
     """Cut a run of keys into nearly equal parts."""
     length = last - first

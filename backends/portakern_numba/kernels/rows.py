@@ -33,7 +33,8 @@ BLANK = 0
 """The address of a row that reads as zeros."""
 
 _ROWS_AHEAD = 8
-_BOOL, _FLOAT16 = (ord(np.dtype(kind).char) for kind in (bool, np.float16))
+_BOOL, _INT8, _FLOAT16 = (ord(np.dtype(x).char) for x in (bool, np.int8, np.float16))
+_as_int8, _as_float8 = as_dtype("int8"), as_dtype("float8_e4m3fn")
 _as_saturating = as_dtype("saturating float64")
 _as_bool, _as_float16, _as_bfloat16, _as_float32, _as_float64, _as_int32, _as_int64 = (
     map(
@@ -129,7 +130,14 @@ def _write(like: Pointer, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
                 rebase(like, address + at * step)[0] = out_of[at]
 
 
-_read_floats, _write_floats = _for_any_float(_read), _for_any_float(_write)
+@inline
+def _pick(like: Pointer, tensor: Tensor, arguments: tuple[Any, ...]) -> None:
+    target, addresses, count = arguments
+    for at in range(count):
+        target[at] = rebase(like, addresses[at])[0]
+
+
+_read_floats, _write_floats, _pick_floats = map(_for_any_float, (_read, _write, _pick))
 
 
 @routine
@@ -155,6 +163,24 @@ def read_saturating(
         read_rows(target, tensor, addresses, rows, width)
 
 
+@inline
+def read_8_bits(target: Matrix, tensor: Tensor, addresses: Pointer, rows: int) -> None:
+    """Like `read_rows`, which does not compile these dtypes for the sake of caches."""
+    arguments = target, addresses, rows, tensor.width
+    if tensor.dtype == _INT8:
+        _read(_as_int8(target.data), tensor, arguments)
+    else:
+        _read(_as_float8(target.data), tensor, arguments)
+
+
+@inline
+def read_numbers(
+    target: Pointer, tensor: Tensor, addresses: Pointer, count: int
+) -> None:
+    """Widen one float from each address."""
+    _pick_floats(target, tensor, (target, addresses, count))
+
+
 @routine
 def write_rows(tensor: Tensor, addresses: Pointer, source: Matrix, rows: int) -> None:
     """Round rows of `source` into whole rows of `tensor`."""
@@ -165,7 +191,7 @@ def write_rows(tensor: Tensor, addresses: Pointer, source: Matrix, rows: int) ->
 def stage_rows(target: Matrix, tensor: Tensor, addresses: Pointer, rows: int) -> None:
     """Widen rows into `target`, and list the copies in their place."""
     read_rows(target, tensor, addresses, rows, tensor.width)
-    _list_copies(addresses, target, rows)
+    list_copies(addresses, target, rows)
 
 
 @routine
@@ -173,10 +199,10 @@ def stage_halves(target: Matrix, tensor: Tensor, addresses: Pointer, rows: int) 
     """Like `stage_rows`, but bfloat16 is not widened, and the pitch counts pairs."""
     halves = Matrix(_as_bfloat16(target.data), 2 * target.pitch)
     _read(halves.data, tensor, (halves, addresses, rows, tensor.width))
-    _list_copies(addresses, target, rows)
+    list_copies(addresses, target, rows)
 
 
 @inline
-def _list_copies(addresses: Pointer, target: Matrix, rows: int) -> None:
+def list_copies(addresses: Pointer, target: Matrix, rows: int) -> None:
     for row in range(rows):
         addresses[row] = address_of(target.data + row * target.pitch)

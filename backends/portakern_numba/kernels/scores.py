@@ -56,7 +56,9 @@ def to_logits(
             scores, region, 0, region.keys, (addends.mask.values, job.tiling.mask_floor)
         )
     _apply_bias(scores, job, region, addends.bias)
+    _apply_bias(scores, job.kv, region, addends.marks)
     has_gaps = not region.in_range and _apply_ranges(scores, job, scratch, region)
+    has_gaps |= addends.marks.effect == ADDS
     return has_gaps | (addends.mask.effect == ADDS) | (addends.bias.effect == ADDS)
 
 
@@ -157,7 +159,8 @@ def _add_mask(scores: Vector, region: Region, row: int, key: int, given: Any) ->
 
 
 @extra
-def _apply_bias(scores: Matrix, job: Any, region: Region, bias: Addend) -> None:
+def _apply_bias(scores: Matrix, record: Any, region: Region, bias: Addend) -> None:
+    """It is compiled only if `record` has extras."""
     if bias.effect == ADDS:
         _add_bias(scores, region, 0, region.keys, bias.values)
 

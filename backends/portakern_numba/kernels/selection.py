@@ -5,18 +5,20 @@ of the last winner, and a stable radix sort orders the winners, so that ties sta
 in the order of their indices.
 """
 
-from math import inf
+from math import inf, nan
 
 from portakern_numba.jobs import RADIX_BITS, IndexerJob, SelectScratch
 from portakern_numba.kernels.blocks import Block
 from portakern_numba.kernels.indexer import queries_of
 from portakern_numba.kernels.key_range import find_ranges
+from portakern_numba.kernels.pages import mark_keys
 from portakern_numba.kernels.rows import locate
 from portakern_numba.simd import (
     Pointer,
     Tensor,
     as_dtype,
     bits_of,
+    extra,
     inline,
     itemsize,
     rebase,
@@ -26,6 +28,7 @@ from portakern_numba.simd import (
 _DIGITS = 1 << RADIX_BITS
 _RANK_BITS = 64
 _LAST_RANK = 2**63 - 1
+_NAN_RANK = _LAST_RANK - 2**32  # Of a float32, only the upper half is compared.
 _FEW = 48  # Up to here, insertion sorts faster than counting.
 
 _as_int32 = as_dtype("int32")
@@ -41,9 +44,10 @@ def select(job: IndexerJob, scratch: SelectScratch, task: int) -> None:
     start, visible = scratch.starts[0], scratch.stops[0] - scratch.starts[0]
     scores = rebase(stored_pointer(scratch), locate(job.workspace, unit, row, start))
 
-    count, ranks, winners = min(top_k, visible), scratch.ranks, scratch.winners
+    ranks, winners = scratch.ranks, scratch.winners
     for key in range(visible):
         ranks[key] = _rank(scores[key])
+    count = min(top_k, _apply_marks(visible, scores, job, scratch, batch))
     lowest_bit = _RANK_BITS - 8 * itemsize(scores)
     _gather_best(scratch, visible, count, lowest_bit)
     if count <= _FEW:
@@ -61,13 +65,29 @@ def select(job: IndexerJob, scratch: SelectScratch, task: int) -> None:
             best[position] = scores[winners[position]] if position < count else -inf
 
 
+@extra
+def _apply_marks(
+    keys: int, scores: Pointer, job: IndexerJob, scratch: SelectScratch, batch: int
+) -> int:
+    """Rank the keys that have no page after all the others, and count the others."""
+    if not job.kv.block_table.address:
+        return keys
+    hidden, bad = mark_keys(scratch.marks, job.kv, batch, scratch.starts[0], keys)
+    for key in range(keys if hidden or bad else 0):
+        if scratch.marks[key] == -inf:
+            scratch.ranks[key] = _LAST_RANK
+        elif scratch.marks[key] != 0:
+            scratch.ranks[key], scores[key] = _NAN_RANK, nan
+    return keys - hidden
+
+
 @inline
 def _rank(score: float) -> int:
     """Order scores from best to worst, with -0 equal to +0 and NaN last."""
     bits: int = bits_of(score)
     sign = bits >> (_RANK_BITS - 1)
     rank = sign - ((bits & _LAST_RANK) ^ sign)
-    return rank if score == score else _LAST_RANK
+    return rank if score == score else _NAN_RANK
 
 
 @inline

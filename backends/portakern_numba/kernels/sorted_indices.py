@@ -7,6 +7,7 @@ from typing import Any
 
 from portakern_numba.jobs import SORT_BUCKETS, AttentionJob, AttentionScratch
 from portakern_numba.kernels.blocks import Block, query_of
+from portakern_numba.kernels.pages import checked_key, key_count
 from portakern_numba.kernels.rows import locate, read_index
 from portakern_numba.simd import routine
 
@@ -22,7 +23,8 @@ def sort_indices(
     Return their number, and whether an index lay past the last key.
     """
     indices: Any = job.indices
-    unsorted, places, kv_len = scratch.unsorted, scratch.buckets, job.kv.k.shape[2]
+    unsorted, places = scratch.unsorted, scratch.buckets
+    kv_len = key_count(job.kv.k.shape[2], job.kv)
     buckets, shift = min(SORT_BUCKETS, (stop - first) // _KEYS_PER_BUCKET + 1), 0
     while (kv_len - 1) >> shift >= buckets:
         shift += 1
@@ -33,6 +35,7 @@ def sort_indices(
     count, overshot = 0, False
     for slot in range(first, stop):
         key = read_index(indices, slots + slot * indices.step, unsorted)
+        key = checked_key(key, job.kv, block.batch, kv_len, unsorted)
         if key >= kv_len:
             overshot = True
         elif key >= 0:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from portakern_numba.jobs import (
     SORT_BUCKETS,
+    STEPS,
     AttentionScratch,
     Tiling,
 )
@@ -23,7 +24,7 @@ from portakern_numba.launch.planning import (
 )
 
 _MOST_ROWS, _FEWEST_ROWS = 256, 128  # in a block; each block reads the keys anew
-_MOST_DECODE_ROWS = 8
+MOST_DECODE_ROWS = 8
 FEW_ROWS = 32  # A block this small reads keys in place: a copy would not pay.
 _FEW_KEYS = 36  # in its tiles if keys are long, as they then compete for cache sets
 _FEWEST_SPLIT_KEYS = 512
@@ -73,7 +74,7 @@ def plan_attention(
     # A run of rows shares its keys.
     run, runs = (group, q_len) if slots else (group * q_len, 1)
     runs *= batch * kv_heads
-    decodes = may_decode and run <= _MOST_DECODE_ROWS
+    decodes = may_decode and run <= MOST_DECODE_ROWS
     rows = (
         run if decodes else _rows_per_block(precision, run, runs, head_dim + value_dim)
     )
@@ -140,12 +141,13 @@ def _scratch(
     rows = tiling.heads * tiling.rows if decodes else tiling.rows
     scored = rows if decodes else precision.panel  # the rows whose scores exist at once
     tile = tiling.tile_pitch
+    of_cache = {"marks": tile, "scales": tile, "scale_rows": tile + STEPS}
     return AttentionScratch(
         addresses=max(scored, tile),
         starts=rows,
         stops=rows,
-        rows=2 * tile,
-        upcoming=2 * tile,
+        rows=2 * tile + STEPS,
+        upcoming=2 * tile + STEPS,
         query_rows=rows,
         out_rows=rows,
         sorted_indices=slots,
@@ -161,5 +163,5 @@ def _scratch(
         result=rows * tiling.value_pitch,
         row_max=rows,
         row_sum=rows,
-        **(extra_scratch(scored, tile) if extras else {}),
+        **(extra_scratch(scored, tile) | of_cache if extras else {}),
     )

@@ -8,7 +8,13 @@ import numpy as np
 from portakern._contract.backend import Run
 from portakern._contract.calls import IndexerCall, Results
 from portakern._contract.key_range import Band
-from portakern_numba.jobs import RADIX_BITS, IndexerJob, ScoreScratch, SelectScratch
+from portakern_numba.jobs import (
+    RADIX_BITS,
+    STEPS,
+    IndexerJob,
+    ScoreScratch,
+    SelectScratch,
+)
 from portakern_numba.launch.memo import memoise
 from portakern_numba.launch.planning import (
     ENOUGH_TASKS,
@@ -41,8 +47,9 @@ class _Plan(NamedTuple):
 def prepare_indexer(form: IndexerCall) -> Run:
     precision = precision_of(form.q)
     acc_dtype, (batch, q_heads, q_len, head_dim) = precision.acc_dtype, form.q.shape
-    score = load_kernel("indexer.score", acc_dtype, pair_dtype(form))
-    select = load_kernel("selection.select", acc_dtype)
+    score = load_kernel("indexer.score", acc_dtype, pair_dtype(form), form.kv.is_cache)
+    is_paged = form.kv.block_table is not None
+    select = load_kernel("selection.select", acc_dtype, None, is_paged)
     rows, pitch = (batch, form.kv.kv_heads, q_len), precision.pitch(head_dim)
     at_once = max(1, _ROWS_AT_ONCE // (q_heads // form.kv.kv_heads))
     planner = partial(_plan, form, precision, at_once)
@@ -94,7 +101,7 @@ def _plan(
         units=units,
         splits=max(1, splits),
         score_scratch=ScoreScratch(
-            addresses=max(rows, panel),
+            addresses=max(rows, panel + STEPS),
             starts=queries,
             stops=queries,
             queries=rows * pitch,
@@ -102,6 +109,8 @@ def _plan(
             staging=panel * pitch,
             keys=panel * pitch,
             products=at_once * group * panel,
+            scales=panel,
+            scale_rows=panel + STEPS,
         ),
         select_scratch=SelectScratch(
             starts=1,
@@ -110,6 +119,7 @@ def _plan(
             ranks=keys,
             winners=min(top_k, keys) + 1,
             spare=keys,
+            marks=0 if form.kv.block_table is None else keys,
         ),
         score_work=(rows + 16) * keys * (head_dim + 4) * precision.itemsize // 2,
         select_work=queries * (keys + top_k) * _SELECTION_WORK,

@@ -20,8 +20,9 @@ def memoise(
     `plan` never sees the call, so it cannot depend on what the key leaves out. The
     band can depend on any number of the call, so the key holds them all.
     """
-    # k's shape decides kv_len, and takes less time to read than that property.
-    key_of = attrgetter(*attributes, "kv.k.shape", *_open_numbers(form))
+    # This shape decides kv_len, and takes less time to read than that property.
+    shape = "kv.k.shape" if form.kv.block_table is None else "kv.block_table.shape"
+    key_of = attrgetter(*attributes, shape, *_open_numbers(form))
     plans: dict[tuple[Any, ...], Plan] = {}
 
     def find(call: KeyedCall) -> Plan:

@@ -4,7 +4,6 @@ from portakern_numba.simd.compiler import extra, for_pairs, inline, routine
 from portakern_numba.simd.exponential import exp, tanh
 from portakern_numba.simd.fields import Tensor, cancelled, stored_pointer
 from portakern_numba.simd.pointer import (
-    STEPS,
     Pointer,
     address_of,
     as_dtype,
@@ -42,7 +41,6 @@ from portakern_numba.simd.vector import (
 )
 
 __all__ = [
-    "STEPS",
     "Pointer",
     "Tensor",
     "Vector",

@@ -24,12 +24,15 @@ STORED = {
     "bfloat16": HALF_BITS,
     "saturating float64": FLOATS["float64"],  # What is finite stays so in float32.
     "bool": BYTE,
+    "int8": BYTE,
+    "float8_e4m3fn": BYTE,
     "int32": INT32,
     "int64": WORD,
 }
 
 # float16 has 13 fewer bits of fraction than float32, and a bias that is less by 112.
 _FRACTION_GAP, _BIAS_GAP = 13, 112
+_FLOAT8_BIAS_GAP = 8  # from float16
 _FLOAT16_OVERFLOW, _FLOAT16_NORMAL = 2.0**16, 2.0**-14
 _FLOAT32_MAX = 2.0**128 - 2.0**104
 _FLOAT16_NAN, _UPPER = 0x7E00, -1 << 16
@@ -42,6 +45,11 @@ def widen(builder: Any, raw: Any, stored: str, acc_dtype: str) -> Any:
     if stored == "bool":
         attends = builder.icmp_unsigned("!=", raw, constant(raw.type, 0))
         return builder.select(attends, constant(result, 0.0), constant(result, -inf))
+    if stored == "int8":
+        return builder.sitofp(raw, result)
+    if stored == "float8_e4m3fn":
+        floats = widen(builder, _float8_as_float16(builder, raw), "float16", acc_dtype)
+        return _apply(builder.fmul, floats, 2.0**_FLOAT8_BIAS_GAP)
     if stored == "bfloat16":
         raw = _floats(
             builder, _apply(builder.shl, builder.zext(raw, _like(raw, INT32)), 16)
@@ -54,6 +62,15 @@ def widen(builder: Any, raw: Any, stored: str, acc_dtype: str) -> Any:
     elif (stored, acc_dtype) == ("saturating float64", "float32"):
         raw = _saturate(builder, raw)
     return resize_float(builder, raw, result)
+
+
+def _float8_as_float16(builder: Any, raw: Any) -> Any:
+    """Move the fields into place, which leaves the bias to be made up for."""
+    bits = _apply(builder.shl, builder.sext(raw, _like(raw, HALF_BITS)), 7)
+    # The exponent's top bit is now a copy of the sign, and must be set only in a NaN.
+    # Only a NaN, whose lower seven bits are all set, carries into it.
+    carried = _apply(builder.and_, _apply(builder.add, bits, 1 << 7), 1 << 14)
+    return builder.xor(bits, carried)
 
 
 def _saturate(builder: Any, doubles: Any) -> Any:

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from portakern_numba.jobs import ITEMSIZE
+from portakern_numba.jobs import ITEMSIZE, STEPS
 from portakern_numba.simd.compiler import (
     ADDRESS,
     INT32,
@@ -37,7 +37,6 @@ from portakern_numba.target import TARGET
 
 Pointer: TypeAlias = Any
 
-STEPS = 8
 _INTEGERS = ("int32", "int64")
 
 

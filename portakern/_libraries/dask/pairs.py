@@ -8,12 +8,11 @@ import numpy as np
 
 from portakern._contract.calls import KeyedCall, Results
 from portakern._contract.fields import arrays_of, replace
-from portakern._contract.key_range import Band, band_of, bounds_of
+from portakern._contract.key_range import Band, band_of, bounds_of, ranges_on_host
 from portakern._libraries.dask.graph import Graph
 from portakern._libraries.dask.grid import Block, Cuts, Grid, run_of
 from portakern._libraries.dask.ordering import Pairs
 from portakern._portable.blocks import take
-from portakern._portable.scores import ranges_on_host
 
 # Building a graph of more would take hours, and tens of gigabytes.
 _MOST_PAIRS = 2**25

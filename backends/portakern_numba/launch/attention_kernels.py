@@ -1,0 +1,163 @@
+"""Choose attention's kernels, once the key range and the strides are known."""
+
+from collections.abc import Callable
+
+from portakern._contract.calls import AttentionCall
+from portakern._contract.key_range import Band
+from portakern_numba.jobs import ITEMSIZE, AttentionScratch, Tiling
+from portakern_numba.launch.attention_plan import (
+    CLOSE_STRIDE,
+    FEW_ROWS,
+    MOST_DECODE_ROWS,
+    plan_attention,
+    rough_count,
+)
+from portakern_numba.launch.memo import memoise
+from portakern_numba.launch.packing import (
+    Packing,
+    Sequences,
+    find_sequences,
+    may_be_packed,
+    pack,
+)
+from portakern_numba.launch.planning import (
+    ceil_div,
+    has_extras,
+    mask_floor,
+    pair_dtype,
+    precision_of,
+)
+from portakern_numba.runtime.loading import Kernel, load_kernel
+
+_KEYS_PER_ROW = 8  # Reading and writing a row costs about as much as these keys.
+
+# A named tuple would add 0.4 µs to each new kv_len.
+Launch = tuple[Kernel, Band, Tiling, bool, Packing | None, AttentionScratch, int, int]
+_Shape = _Strides = tuple[int, ...]
+
+# A model's layers repeat their ranges. These grow with the queries, so few are kept.
+_MOST_PACKED = 8
+_packed: dict[tuple[object, ...], list[Launch]] = {}
+
+
+class Planner:
+    def __init__(self, form: AttentionCall, may_decode: bool) -> None:
+        precision, kv = precision_of(form.q), form.kv
+        acc_dtype, stored = precision.acc_dtype, kv.k.dtype
+        self.extras = extras = has_extras(form.scoring) or kv.is_cache
+        self.may_decode, self.paired = may_decode, pair_dtype(form) is not None
+        # All of them now, so that no later shape stalls to compile.
+        self.tiled = load_kernel(
+            "attention.attend", acc_dtype, pair_dtype(form), extras
+        )
+        if may_decode:
+            self.decode = load_kernel("decode.attend", acc_dtype, stored, extras)
+            self.staged_decode = load_kernel("decode.attend", acc_dtype, None, extras)
+
+        self.precision, self.floor = precision, mask_floor(form.scoring)
+        self.q_shape, self.kv_heads, self.value_dim = (
+            form.q.shape,
+            kv.kv_heads,
+            kv.value_dim,
+        )
+        self.slots = 0 if form.indices is None else form.indices.shape[3]
+        self.itemsize = ITEMSIZE[stored]
+        is_even = form.q.shape[3] % 2 == 0  # Else a key's last pair reaches past it.
+        self.is_operand = is_even if self.paired else stored == acc_dtype
+        self.ragged = any(n % precision.lanes for n in (form.q.shape[3], kv.value_dim))
+
+        self._regular = memoise(form, self._plan_grid, "kv.k.strides", "kv.v.strides")
+        self.find_launches: Callable[[AttentionCall], list[Launch]] = self._regular
+        if form.q.shape[2] > 1 and may_be_packed(form.scoring.keys):
+            self.find_launches = self._find_packed
+
+    def _plan_grid(self, band: Band, *strides: _Strides) -> list[Launch]:
+        if slots := self.slots:
+            q_len = self.q_shape[2]
+            band = band._replace(band_start=-q_len, band_stop=slots, stop=slots)
+        keys = slots or band.width
+        return [self._plan(band, self.q_shape, keys, self.may_decode, *strides)]
+
+    def _find_packed(self, call: AttentionCall) -> list[Launch]:
+        regular, keys = self._regular(call), call.scoring.keys
+        if not may_be_packed(keys):
+            return regular
+        band, strides = regular[0][1], (call.kv.k.strides, call.kv.v.strides)
+        arrays = [x for x in (keys.q_offsets, keys.starts, keys.stops) if x is not None]
+        key = (
+            self,
+            band,
+            call.kv.kv_len,
+            strides,
+            *[(x.shape, x.tobytes()) for x in arrays],
+        )
+        if (launches := _packed.get(key)) is None:
+            sequences, launches = find_sequences(call), regular
+            if sequences is not None:
+                launches = self._plan_sequences(band, sequences, *strides)
+            if len(_packed) >= _MOST_PACKED:
+                _packed.clear()
+            _packed[key] = launches
+        return launches
+
+    def _plan_sequences(
+        self, band: Band, sequences: Sequences, *strides: _Strides
+    ) -> list[Launch]:
+        """Plan the prompts, and then the decoding steps, each like a batch."""
+        _, q_heads, _, head_dim = self.q_shape
+        group, launches = q_heads // self.kv_heads, []
+        is_step = (sequences.queries * group <= MOST_DECODE_ROWS) & self.may_decode
+        for decodes in (False, True):
+            some = sequences.where(is_step == decodes)
+            if not len(queries := some.queries):
+                continue
+            total, keys = int(queries.sum()), int(some.keys.max())
+            # Tiles suit the sequences that hold most of the queries.
+            typical = int(queries.max() if decodes else queries @ queries // total)
+            count = len(queries) if decodes else ceil_div(total, typical)
+            shape = count, q_heads, typical, head_dim
+            kernel, _, tiling, in_place, _, scratch, _, work = self._plan(
+                band, shape, keys, decodes, *strides
+            )
+            packing = pack(some, group, tiling)
+            tasks = len(packing.blocks) * self.kv_heads // tiling.heads * tiling.splits
+            launches.append(
+                (kernel, band, tiling, in_place, packing, scratch, tasks, work)
+            )
+        return launches
+
+    def _plan(
+        self,
+        band: Band,
+        q_shape: _Shape,
+        keys: int,
+        may_decode: bool,
+        k_strides: _Strides,
+        v_strides: _Strides,
+    ) -> Launch:
+        _, head_stride, key_stride, step = k_strides
+        heads_adjoin = not self.slots and 0 < head_stride < abs(key_stride)
+        decodes, tiling, scratch, tasks, work_per_key = plan_attention(
+            self.precision,
+            q_shape,
+            self.kv_heads,
+            self.value_dim,
+            rough_count(keys),
+            head_stride if heads_adjoin else 0,
+            self.slots,
+            self.floor,
+            self.extras,
+            may_decode,
+            self.paired,
+        )
+        contiguous = step == v_strides[3] == self.itemsize
+        if decodes:
+            in_place = contiguous and not self.ragged
+            kernel = self.decode if in_place else self.staged_decode
+        else:
+            close = max(abs(key_stride), abs(v_strides[2])) <= CLOSE_STRIDE
+            pays = close or tiling.rows <= FEW_ROWS
+            kernel = self.tiled
+            in_place = contiguous and pays and self.is_operand
+        work = work_per_key * (keys + _KEYS_PER_ROW)
+        return kernel, band, tiling, in_place, None, scratch, tasks, work
