@@ -55,6 +55,8 @@ def planned(*moving: str, growing: bool = False) -> Callable[[Function], Functio
 
         @wraps(body)
         def call(*arguments: Any, **options: Any) -> Any:
+            if not arguments and parameters[0] in options:
+                arguments = (options.pop(parameters[0]),)
             if arguments and (kind := type(arguments[0])) is not ndarray:
                 results = BY_TYPE.get(kind, NUMPY).call_on_views(
                     call, arguments, options

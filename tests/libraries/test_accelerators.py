@@ -19,11 +19,13 @@ from jax.experimental.buffer_callback import buffer_callback
 
 import portakern as pk
 from portakern._contract.fields import destinations
+from portakern._dispatch import load
 from portakern._libraries.jax.adapter import LIBRARY as JAX
 from portakern._libraries.torch.adapter import LIBRARY as TORCH
 from tests.backends.cupy.emulator import emulate
 from tests.backends.cupy.emulator.machine import DeviceArray
 from tests.backends.nki import targets as nki_targets
+from tests.libraries import cached_calls
 from tests.support import cases, differentiable, oracle
 from tests.support.accuracy import assert_rows_close, tolerance
 from tests.support.cases import Shape
@@ -161,6 +163,29 @@ def test_a_tensor_with_freed_storage_never_reaches_cupy(rng):
         pytest.raises(ValueError, match="resized to 0"),
     ):
         pk.attention(q, k, v, backend="cupy")
+
+
+@pytest.mark.usefixtures("stream")
+@pytest.mark.parametrize("library", ["torch", "jax", "jit"])
+def test_float8_reaches_cupy_although_its_dlpack_refuses_it(rng, library):
+    """So does NumPy's, which stands in for it."""
+    arrays, options = cached_calls.example(rng, "attention", "float8_e4m3fn", "bshd")
+    attend = cached_calls.floats_of(pk, "attention", options)
+    put = to_torch if library == "torch" else jnp.asarray
+    given = {name: put(x) for name, x in arrays.items()}
+    with (
+        borrowed_gpu(),
+        pretend(TORCH if library == "torch" else JAX, "cupy"),
+        mock.patch.object(JAX, "call_on_views", return_value=None),
+        mock.patch.object(TORCH, "call_on_views", return_value=None),
+        mock.patch.dict(load("cupy").OPERATIONS, load("portable").OPERATIONS),
+        mock.patch.object(load("cupy"), "DTYPES", load("portable").DTYPES),
+        spy_on("cupy") as calls,
+    ):
+        out = np.asarray((jax.jit(attend) if library == "jit" else attend)(given))
+    (call,) = calls
+    assert (type(call.kv.k), call.kv.k.dtype) == (DeviceArray, arrays["k"].dtype)
+    cached_calls.assert_close(out, "attention", arrays, options)
 
 
 def test_concrete_jax_arrays_reach_cupy(rng):

@@ -39,6 +39,9 @@ from portakern._portable.quantize import at_once
 
 _BACKENDS = {"cpu": "numba", "gpu": "cupy", "neuron": "nki"}
 _SHARDED = "it takes sharded arrays only inside jax.shard_map"
+# A server keeps these in NumPy or in lists, which must not cost a copy of its pool.
+_OFTEN_ON_HOST = ("block_table", "q_offset", "key_range", "k_scale", "v_scale")
+_HOST_TYPES = {*SCALARS, np.ndarray, list}
 
 
 class JaxLibrary(Library):
@@ -46,11 +49,14 @@ class JaxLibrary(Library):
 
     def call_on_views(self, function: Any, arguments: Any, options: Any) -> Any:
         # JAX has no views: it would copy a whole cache to swap its axes or add one.
-        backend, values = options.get("backend"), (*arguments, *options.values())
+        backend = options.get("backend")
         on_kernels = backend is None or (type(backend) is str and backend == "numba")
         if not on_kernels or "out" in options:
             return None
-        arrays = [x for x in _items(values) if type(x) not in SCALARS]
+        main = [x for name, x in options.items() if name not in _OFTEN_ON_HOST]
+        small = _items([x for name, x in options.items() if name in _OFTEN_ON_HOST])
+        arrays = [x for x in _items([*arguments, *main]) if type(x) not in SCALARS]
+        arrays += [x for x in small if type(x) not in _HOST_TYPES]
         devices = {isinstance(x, jax.Array) and _only_device(x) for x in arrays}
         if len(devices) > 1 or self.host_view(arguments[0]) is None:
             return None  # The plan for JAX arrays takes these, or says what is wrong.
@@ -149,14 +155,14 @@ def _only_device(array: Array) -> Any:
     return next(iter(array.devices()))
 
 
-def _items(values: tuple[Any, ...]) -> list[Any]:
+def _items(values: list[Any]) -> list[Any]:
     return [item for x in values for item in (x if type(x) is tuple else (x,))]
 
 
 def _viewed(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_viewed, value))
-    return value if type(value) in SCALARS else np.asarray(value)
+    return value if type(value) in _HOST_TYPES else np.asarray(value)
 
 
 def _is_traced(call: Call) -> bool:

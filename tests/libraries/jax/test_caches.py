@@ -52,6 +52,20 @@ def test_kernels_read_the_callers_memory(rng, operation, stored, paged, layout):
         assert_close(result, operation, arrays, options)
 
 
+def test_a_table_on_the_host_costs_no_copy_of_the_pool(rng):
+    arrays, options = example(rng, "attention", "int8", "bshd")
+    attend, given = floats_of(pk, "attention", options), on_device(arrays)
+    attend(given)
+    given |= {"block_table": arrays["block_table"], "q_offset": [8, 5]}
+    with spy_on("numba") as calls:
+        out = attend(given)
+    assert isinstance(out, jax.Array)
+    assert_lent(*calls, given)
+    assert_close(np.asarray(out), "attention", arrays, options)
+    with pytest.raises(TypeError, match="k must be a jax array"):
+        attend(given | {"k": arrays["k"]})
+
+
 @pytest.mark.parametrize(
     "names", ["block_table", "q", "k v", "v_scale", "q k v k_scale block_table"]
 )

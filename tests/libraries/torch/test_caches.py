@@ -153,11 +153,10 @@ def test_a_replay_is_reported_and_reaches_sinks_and_a_bias(rng):
     assert_gradients(rng, gradients, dout, "attention", arrays, options)
 
 
-@may_replay
 def test_the_gradient_of_a_shared_page_is_rounded_once():
     q, k = torch.zeros(600, 1, 1, 8).bfloat16(), torch.zeros(1, 1, 1, 8).bfloat16()
     v, table = k.clone().requires_grad_(), torch.zeros(600, 1, dtype=torch.int32)
-    pk.attention(q, k, v, block_table=table).sum().backward()
+    pk.attention(q, k, v, block_table=table, backend="portable").sum().backward()
     assert (v.grad == 600).all()
 
 
