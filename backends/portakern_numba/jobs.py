@@ -196,7 +196,7 @@ class Chains(NamedTuple):
 
 
 class PlainKeyValues(NamedTuple):
-    """How a `KeyValues` begins. A kernel that sees no more compiles no cache."""
+    """A kernel that sees only these compiles nothing for caches."""
 
     k: Array
     v: Array

@@ -147,8 +147,8 @@ def _list(
     keys = tile_at(job, scratch, later_head(task.block, head, 0), first, task.stop)
     list_stored(key_rows, job.kv.k, job.kv, keys)
     list_stored(value_rows, job.kv.v, job.kv, keys)
-    in_range = task.common[0] <= first and first + keys.count <= task.common[1]
-    return _Tile(first, keys.count, key_rows, value_rows, in_range)
+    in_range = task.common[0] <= first and first + keys.length <= task.common[1]
+    return _Tile(first, keys.length, key_rows, value_rows, in_range)
 
 
 @inline

@@ -56,7 +56,7 @@ def attend(job: AttentionJob, scratch: AttentionScratch, task_number: int) -> No
         if cancelled(scratch):
             return
         tile = tile_at(job, scratch, task.block, first, task.stop)
-        following = tile_at(job, scratch, task.block, first + tile.count, task.stop)
+        following = tile_at(job, scratch, task.block, first + tile.length, task.stop)
         for head in range(tiling.heads):
             upcoming = _share_of_tile(job.kv.v, job, scratch, tile, head)
             _multiply(job, scratch, _of_head(tile, head), upcoming)
@@ -101,7 +101,7 @@ def _multiply(
     job: AttentionJob, scratch: AttentionScratch, tile: Keys, upcoming: Upcoming
 ) -> None:
     kv, tiling, addresses = job.kv, job.tiling, scratch.rows
-    block, count = tile.block, tile.count
+    block, count = tile.block, tile.length
     list_stored(addresses, kv.k, kv, tile)
     if not job.in_place:
         copies = Matrix(scratch.keys, tiling.key_pitch)
@@ -128,7 +128,7 @@ def _gather(
 ) -> None:
     """Weigh a tile's values by the scores, and add them to the result."""
     kv, tiling, addresses = job.kv, job.tiling, scratch.rows
-    block, count, value_dim = tile.block, tile.count, kv.v.width
+    block, count, value_dim = tile.block, tile.length, kv.v.width
     # All of a task's heads share the key ranges of its first.
     region = Region(later_head(block, 0, 0), tile.first, count, True, False)
     addends = with_marks(read_addends(job, scratch, region), job, scratch, region)

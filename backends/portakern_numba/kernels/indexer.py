@@ -90,7 +90,7 @@ def _score_sequence(
     for first in range(start, stop, width):
         if cancelled(scratch):
             return
-        key_count = run.count
+        key_count = run.length
         if not stage_8_bits(False, staged, addresses, kv, scratch, run, OF_K):
             read_rows(staged, kv.k, addresses, key_count, head_dim)
         transpose(keys, staged, key_count, head_dim)
@@ -100,7 +100,7 @@ def _score_sequence(
         for query in range(0, count, job.queries_at_once):
             some = part_of(queries, query, job.queries_at_once)
             shape = some.rows * group, head_dim, key_count
-            upcoming = rows_of(kv.k, addresses, 0 if query else run.count)
+            upcoming = rows_of(kv.k, addresses, 0 if query else run.length)
             heads, packed = cut(rows, query * group, 0), operand(scratch, keys, 1.0)
             prefetching_product(products, heads, packed, shape, False, upcoming)
             for n in range(some.rows):

@@ -19,7 +19,7 @@ class Keys(NamedTuple):
 
     block: Block
     first: int
-    count: int
+    length: int
     chosen: Pointer  # the list, or null
 
 

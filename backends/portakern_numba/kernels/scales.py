@@ -51,10 +51,10 @@ def _stage(
     of_v: bool,
 ) -> None:
     tensor = kv.v if of_v else kv.k
-    read_8_bits(target, tensor, addresses, keys.count)
-    list_copies(addresses, target, keys.count)
+    read_8_bits(target, tensor, addresses, keys.length)
+    list_copies(addresses, target, keys.length)
     _read_scales(kv, scratch, keys, of_v)
-    for key in range(keys.count):
+    for key in range(keys.length):
         scale(cut(target, key, 0).data, tensor.width, scratch.scales[key])
 
 
@@ -72,10 +72,10 @@ def scale_columns(
         return
     _read_scales(kv, scratch, keys, of_v)
     if address_of(addresses) == address_of(scratch.addresses):  # from `only_seen`
-        for key in range(keys.count):
+        for key in range(keys.length):
             if addresses[key] == address_of(scratch.zeros):
                 scratch.scales[key] = 0.0
-    for key in range(0, keys.count, lanes(terms.data)):
+    for key in range(0, keys.length, lanes(terms.data)):
         scales = load(scratch.scales + key)
         for row in range(keys.block.rows):
             at = cut(terms, row, key).data
@@ -83,9 +83,9 @@ def scale_columns(
 
 
 @routine
-def _read_scales(kv: KeyValues, scratch: Any, keys: Keys, of_v: bool) -> None:
+def _read_scales(kv: Any, scratch: Any, keys: Keys, of_v: bool) -> None:
     given, factor = (kv.v_scale, kv.v_factor) if of_v else (kv.k_scale, kv.k_factor)
-    fill(scratch.scales, keys.count, factor)
+    fill(scratch.scales, keys.length, factor)
     if given.address:
         list_stored(scratch.scale_rows, given, kv, keys)
-        read_numbers(scratch.scales, given, scratch.scale_rows, keys.count)
+        read_numbers(scratch.scales, given, scratch.scale_rows, keys.length)

@@ -33,7 +33,7 @@ _KEYS_PER_ROW = 8  # Reading and writing a row costs about as much as these keys
 
 # A named tuple would add 0.4 µs to each new kv_len.
 Launch = tuple[Kernel, Band, Tiling, bool, Packing | None, AttentionScratch, int, int]
-_Shape = _Strides = tuple[int, ...]
+_Strides = tuple[int, ...]
 
 # A model's layers repeat their ranges. These grow with the queries, so few are kept.
 _MOST_PACKED = 8
@@ -105,7 +105,7 @@ class Planner:
     ) -> list[Launch]:
         """Plan the prompts, and then the decoding steps, each like a batch."""
         _, q_heads, _, head_dim = self.q_shape
-        group, launches = q_heads // self.kv_heads, []
+        group, launches = q_heads // self.kv_heads, list[Launch]()
         is_step = (sequences.queries * group <= MOST_DECODE_ROWS) & self.may_decode
         for decodes in (False, True):
             some = sequences.where(is_step == decodes)
@@ -129,7 +129,7 @@ class Planner:
     def _plan(
         self,
         band: Band,
-        q_shape: _Shape,
+        q_shape: tuple[int, ...],
         keys: int,
         may_decode: bool,
         k_strides: _Strides,

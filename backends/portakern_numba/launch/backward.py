@@ -9,7 +9,14 @@ from portakern._contract.backend import Run, allocate
 from portakern._contract.calls import BackwardCall, Results
 from portakern._contract.dtypes import Array, dtype_name
 from portakern._contract.key_range import Band
-from portakern_numba.jobs import BackwardJob, BackwardScratch, Chains, Gradient, Tiling
+from portakern_numba.jobs import (
+    BackwardJob,
+    BackwardScratch,
+    Chains,
+    Gradient,
+    PlainKeyValues,
+    Tiling,
+)
 from portakern_numba.launch.coarse import without_rest
 from portakern_numba.launch.dbias import Shape, begin_sums, finish_sums, plan_chains
 from portakern_numba.launch.memo import memoise
@@ -61,7 +68,8 @@ def prepare_backward(form: BackwardCall) -> Run:
         places = (q, call.dq_out), (kv.k, call.dk_out), (kv.v, call.dv_out)
         dq, dk, dv = (_gradient(*place, precision, form) for place in places)
         dbias = dbias_shape and begin_sums(call, dbias_shape)
-        inputs = q, kv, scoring, band, tiling, call.result, call.dout, call.lse
+        plain = PlainKeyValues(kv.k, kv.v)
+        inputs = q, plain, scoring, band, tiling, call.result, call.dout, call.lse
         others = call.dlse, dq, dk, dv, dbias, dropping_of(scoring.dropout), chains
         for round_number in range(tiling.splits):
             job = BackwardJob(*inputs, *others, pitch, round_number)

@@ -10,7 +10,7 @@ import numpy as np
 
 import portakern as pk
 from tests.backends.numba.guards import EDGES, fenced_target
-from tests.support import cases, checks, oracle
+from tests.support import caches, cases, checks, oracle
 from tests.support.accuracy import assert_rows_close, tolerance
 from tests.support.cases import Shape, normal
 
@@ -41,7 +41,7 @@ def run(dtypes, edges=EDGES):
     rng, count = np.random.default_rng(0), 0
     for edge, dtype in itertools.product(edges, dtypes):
         with fenced_target(edge) as target:
-            for calls in (_rope, _attention, _sparse, _indexer):
+            for calls in (_rope, _attention, _sparse, _indexer, _caches):
                 for check, arguments, options in calls(rng, dtype):
                     # Other views take other paths, but need not repeat every case.
                     for view in (VIEWS[0], VIEWS[1 + rng.integers(len(VIEWS) - 1)]):
@@ -140,3 +140,23 @@ def _indexer(rng, dtype):
                 (*inputs, top_k),
                 every[name] | {"layout": layout},
             )
+
+
+def _caches(rng, dtype):
+    """8 bits are read in the same way beside any q."""
+    kinds = ("float32", "int8") if dtype == "float32" else (dtype,)
+    pagings = zip(itertools.cycle((1, 5, 16)), itertools.cycle(LAYOUTS))
+    for shape, stored in itertools.product(PREFILL[:2] + DECODE, kinds):
+        page_size, layout = next(pagings)
+        cache = caches.paged(rng, shape, page_size, stored, whole=True, holes=0.2)
+        cache.block_table[..., -1] = len(cache.k) - 1
+        k, v, options = cache.arguments(layout)
+        q, _, weights = cases.indexer_inputs(rng, shape, dtype, layout=layout)
+        small = (q / 8).astype(dtype)
+        ranges = cases.range_options(rng, shape)["query-ranges"]
+        yield checks.check_attention, (small, k, v), options
+        yield checks.check_attention, (small, k, v), options | ranges
+        yield checks.check_sparse, (small, k, v, cases.key_lists(rng, shape)), options
+        if dtype == "float32":
+            options = {name: x for name, x in options.items() if name != "v_scale"}
+            yield checks.check_indexer, (q, k, weights, 65), options
