@@ -292,7 +292,7 @@ def test_functional_tensors_use_array_code(rng, start):
     assert out.equal(pk.attention(*inputs, backend="portable"))
 
 
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn])
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e5m2])
 def test_other_dtypes_are_named_in_the_error(dtype):
     x = torch.ones(2, 4)
     with pytest.raises(TypeError, match=f"k must be .*, got {str(dtype)[6:]}"):
