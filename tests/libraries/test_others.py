@@ -195,7 +195,7 @@ def test_what_a_library_lacks_is_named(rng, missing):
 
     if missing != "astype":
         kept = missing == "mT"
-        functions["astype"] = lambda x, *_, **__: x if kept else x.values
+        functions["astype"] = lambda x, *_, **__: x if kept else getattr(x, "values", x)
     x = Partial(normal(rng, (2, 4)))
     with pytest.raises(TypeError, match=f"partial arrays .* lack {missing},"):
         pk.attention(x, x, x)

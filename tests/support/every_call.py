@@ -86,7 +86,13 @@ def indexer_and_sparse(target, rng, dtype):
     checks.check_sparse(target, *cases.qkv(rng, SHAPE, dtype), indices)
 
 
-def cache(target, rng, dtype):
+def eight_bits(target, rng, dtype):
+    k, v, options = caches.contiguous(rng, SHAPE, "int8").arguments("bshd")
+    q, _, _ = cases.qkv(rng, SHAPE, dtype, layout="bshd")
+    checks.check_attention(target, q, k, v, **options)
+
+
+def pages(target, rng, dtype):
     k, v, options = caches.paged(rng, SHAPE, 4, "int8", holes=0.3).arguments("bshd")
     q, _, _ = cases.qkv(rng, SHAPE, dtype, layout="bshd")
     checks.check_attention(target, q, k, v, **options, causal=True, q_offset=[8, 2])
@@ -134,7 +140,8 @@ CHECKS = [
     rope,
     numpy_options_and_out,
     indexer_and_sparse,
-    cache,
+    eight_bits,
+    pages,
     quantize,
     merge,
     builders,

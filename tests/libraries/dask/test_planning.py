@@ -8,13 +8,13 @@ SCRIPT = """
     import portakern as pk
     from tests.libraries.dask.chunking import assert_close, normal
     from tests.support import cases, checks, oracle
-    from tests.support.every_call import CHECKS, plain_target
+    from tests.support.every_call import CHECKS, pages, plain_target
 
     def put(array):
         return da.from_array(array, tuple(max(1, n * 2 // 3) for n in array.shape))
 
     assert hasattr(put(np.ones(1)), "expr")
-    for check in CHECKS:
+    for check in [x for x in CHECKS if x is not pages]:  # Dask refuses those.
         target = plain_target("numba", put, lambda x: x.compute())
         check(target, np.random.default_rng(0), "float32")
 
