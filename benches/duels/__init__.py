@@ -7,14 +7,18 @@ To add one, write a function that builds its `Sides`, and list it in a `DUELS`.
 from benches.duels import (
     alibi,
     array_options,
+    caches,
     dropout,
     growing_cache,
     jax_jit,
+    merge,
+    packed,
     pair_bias,
 )
 
 _DUELS = [
     *(*pair_bias.DUELS, *dropout.DUELS, *alibi.DUELS),
     *(*array_options.DUELS, *growing_cache.DUELS, *jax_jit.DUELS),
+    *(*caches.DUELS, *packed.DUELS, *merge.DUELS),
 ]
 BY_NAME = {duel.name: duel for duel in _DUELS}

@@ -21,9 +21,11 @@ def python(*arguments: str, **environment: str) -> Any:
     return json.loads(output)
 
 
-def measure(module: str, work: Workload, backend: str, **environment: str) -> Any:
+def measure(
+    module: str, work: Workload, backend: str, *more: str, **environment: str
+) -> Any:
     """Run a module as a script. It gets the workload from `assignment`."""
-    return python("-m", module, json.dumps(asdict(work)), backend, **environment)
+    return python("-m", module, json.dumps(asdict(work)), backend, *more, **environment)
 
 
 def assignment() -> tuple[Workload, str]:

@@ -41,9 +41,9 @@ class Workload:
 
     def __str__(self) -> str:
         heads, lengths = f"{self.q_heads}", f"{self.q_len}"
-        if self.operation != "rope":
+        if self.operation not in ("rope", "merge_attention"):
             heads += f"/{self.kv_heads}"
-        if self.operation not in ROTATIONS:
+        if self.operation not in (*ROTATIONS, "merge_attention"):
             lengths += f" x {self.kv_len}"
         return f"{self.batch}, {heads}, {lengths}, {self.dim}"
 

@@ -25,6 +25,7 @@ from benches.report.tables import terminal_line
 from benches.sections import (
     agreement,
     bfloat16,
+    cache_memory,
     finetune,
     memory,
     release,
@@ -63,7 +64,7 @@ def _no_pauses(monkeypatch):
 @pytest.fixture(autouse=True)
 def _small_duels(monkeypatch):
     for name, duel in duels.BY_NAME.items():
-        if duel.work.q_len > 1:
+        if duel.work.q_len > 1 or duel.work.kv_len > 128:
             monkeypatch.setitem(duels.BY_NAME, name, small(duel))
     monkeypatch.setattr(pair_bias, "_CHUNK_ROWS", 1)
 
@@ -93,6 +94,8 @@ def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(scaling, "SERIES", {"dense": shrink(scaling.SERIES["dense"])})
     monkeypatch.setattr(agreement, "LARGE_INDEXER", shrink(memory.LARGE_INDEXER))
     monkeypatch.setattr(memory, "CASES", {"small": (scaling.SERIES["dense"], 64e6)})
+    work, stored = cache_memory.CASES["sparse, int8 pages"]
+    monkeypatch.setattr(cache_memory, "CASES", {"pool": (shrink(work), stored)})
     monkeypatch.setattr(training_memory, "WORK", shrink(training_memory.WORK))
     monkeypatch.setattr(training_memory, "PEERS", {"SDPA": pair_bias.SDPA})
     path = tmp_path / "cpu.json"
@@ -105,7 +108,8 @@ def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):
     assert len(results["targets"]) == len(targets.CASES)
     assert [row["name"] for row in results["workloads"]] == list(duels.BY_NAME)
     assert all(row["speedup"] > 0 for row in results["workloads"])
-    _, ours, sdpa = results["memory"]
+    _, pool, ours, sdpa = results["memory"]
+    assert pool["results"] == 2 * 32 * 16 * 2
     assert (ours["target"], sdpa["target"]) == (200e6, None)
     assert ours["results"] == sdpa["results"] == 4 * (4 * 2 * 4 * 40 * 16 + 4 * 40 * 40)
     assert results["startup"][0]["loaded"] == []
@@ -153,11 +157,15 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
 
 @pytest.mark.parametrize("name", duels.BY_NAME)
 def test_a_wrong_workload_is_never_timed(name, monkeypatch):
-    operation = duels.BY_NAME[name].work.operation.removesuffix("_backward")
-    right = getattr(pk, operation)
-    monkeypatch.setattr(
-        pk, operation, lambda *a, **options: right(*a, **options) * 1.01
-    )
+    work = duels.BY_NAME[name].work
+    operation = work.operation.removesuffix("_backward")
+    right, factor = getattr(pk, operation), 1.03 if work.is_half else 1.01
+
+    def wrong(*arrays, **options):
+        out = right(*arrays, **options)
+        return (out[0] * factor, out[1]) if type(out) is tuple else out * factor
+
+    monkeypatch.setattr(pk, operation, wrong)
     with pytest.raises(WrongResultError, match="portakern"):
         workloads.measure(duels.BY_NAME[name], ONCE)
 
@@ -169,6 +177,8 @@ def test_a_wrong_workload_is_never_timed(name, monkeypatch):
         ("pair bias and mask", "bias"),
         ("dropout 0.1, its cost", "dropout"),
         ("causal ALiBi", "alibi_slopes"),
+        ("packed decode", "key_range"),
+        ("packed prompt and steps", "key_range"),
     ],
 )
 def test_a_workload_that_ignores_its_option_is_never_timed(name, option, monkeypatch):
@@ -180,6 +190,17 @@ def test_a_workload_that_ignores_its_option_is_never_timed(name, option, monkeyp
     monkeypatch.setattr(pk, "attention", careless)
     with pytest.raises(WrongResultError, match="portakern"):
         workloads.measure(duels.BY_NAME[name], ONCE)
+
+
+@pytest.mark.parametrize("name", cache_memory.CASES)
+def test_a_pool_holds_a_gigabyte_and_a_step_reaches_all_of_it(name, monkeypatch):
+    work, stored = cache_memory.CASES[name]
+    monkeypatch.setattr(pk, work.operation, lambda **arguments: arguments)
+    given = cache_memory._step(replace(work, batch=1), "numba", stored)[0]()
+    pools = [given[x] for x in given.keys() & {"k", "v"}]
+    assert {pool.dtype.name for pool in pools} == {stored}
+    assert sum(pool.nbytes for pool in pools) * work.batch == 2**30
+    assert sorted(given["block_table"].flat) == list(range(len(pools[0])))
 
 
 @pytest.mark.parametrize("duel", growing_cache.DUELS, ids=lambda duel: duel.name)
