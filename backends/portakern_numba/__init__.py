@@ -11,11 +11,12 @@ from portakern_numba.launch.attention import prepare_attention
 from portakern_numba.launch.backward import prepare_backward
 from portakern_numba.launch.exchange import prepare_exchange
 from portakern_numba.launch.indexer import prepare_indexer
+from portakern_numba.launch.merge import merge_parts
 from portakern_numba.launch.rope import prepare_rope
 from portakern_numba.runtime.host import require_host
 from portakern_numba.target import TARGET
 
-__all__ = ["DTYPES", "OPERATIONS", "describe", "prepare_exchange"]
+__all__ = ["DTYPES", "OPERATIONS", "describe", "merge_parts", "prepare_exchange"]
 
 _RANGES = (
     "q_offset behind ahead start stop q_offsets starts stops "

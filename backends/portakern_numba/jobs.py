@@ -183,6 +183,33 @@ class MergeScratch(NamedTuple):
     row_sum: Floats
 
 
+PART_WORDS = 7
+
+
+class PartsJob(NamedTuple):
+    """A task is a block of `rows` rows of a `group` of heads."""
+
+    arrays: int  # the address of a tuple: the outs, and then the lses
+    parts: int
+    batch_axes: int  # of those arrays; `out` and `lse` have one
+    group: int
+    rows: int
+    blocks: int  # in a group
+    pitch: int
+    sinks: Array | None
+    out: Array
+    lse: Array
+
+
+class PartsScratch(NamedTuple):
+    addresses: Words
+    places: Words  # `PART_WORDS` for each part
+    staging: Floats
+    result: Floats
+    row_max: Floats
+    row_sum: Floats
+
+
 class Gradient(NamedTuple):
     sums: Array  # in the accumulation dtype, with rows padded to whole vectors
     rounded: Array | None  # the result, unless `sums` is

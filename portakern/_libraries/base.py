@@ -151,7 +151,10 @@ class Library:
         """Compute a call. Libraries that record or defer work step in here."""
         return route.dispatch(call, self.native_backend(call.q), self.attempt)
 
-    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
+    def merge(
+        self, outs: Results, lses: Results, sinks: Array | None, seq_major: bool
+    ) -> Results:
+        """Join parts. Array code lays out its result as the library sees fit."""
         with self.quietly():
             return merge(self.xp, outs, lses, sinks)
 

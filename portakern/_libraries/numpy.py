@@ -1,15 +1,16 @@
 """The adapter for NumPy arrays."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from portakern._contract.backend import Run
+from portakern._contract.backend import DeclinedError, Run
+from portakern._contract.calls import Results
 from portakern._contract.dtypes import Array
 from portakern._contract.shelter import import_whole
-from portakern._dispatch import Route
+from portakern._dispatch import Route, load, warn_once
 from portakern._libraries.base import Library
 
 
@@ -82,6 +83,17 @@ class NumpyLibrary(Library):
         return (
             super().prepare(backend) if backend == "cupy" else Route(backend).dispatch
         )
+
+    def merge(
+        self, outs: Results, lses: Results, sinks: Array | None, seq_major: bool
+    ) -> Results:
+        try:
+            kernel = cast(Any, load("numba")).merge_parts
+            return cast(Results, kernel(outs, lses, sinks, seq_major))
+        except DeclinedError as reason:
+            message = f"the numba back end cannot run merge_attention: {reason}"
+        warn_once(message)
+        return super().merge(outs, lses, sinks, seq_major)
 
 
 LIBRARY = NumpyLibrary(np)

@@ -58,7 +58,8 @@ def merge_attention(
     frame = Frame("outs[0]", outs[0], layout)
     outs = tuple([_check_part(frame, f"outs[{i}]", x) for i, x in enumerate(outs)])
     lses = tuple([frame.per_query(f"lses[{i}]", x) for i, x in enumerate(lses)])
-    results = apply(frame.library.merge, outs, lses, per_head(frame, "sinks", sinks))
+    sinks = per_head(frame, "sinks", sinks)
+    results = apply(frame.library.merge, outs, lses, sinks, frame.seq_major)
     out, lse = (outs[0].like(apply(itemgetter(i), results)) for i in range(2))
     return frame.leave(out), frame.drop_axes(lse)
 

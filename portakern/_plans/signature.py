@@ -52,10 +52,13 @@ def planned(*moving: str, growing: bool = False) -> Callable[[Function], Functio
 
     def decorate(body: Function) -> Function:
         parameters = tuple(inspect.signature(body).parameters)
+        takes_parts = parameters[0] == "outs"
 
         @wraps(body)
         def call(*arguments: Any, **options: Any) -> Any:
             if arguments and (kind := type(arguments[0])) is not ndarray:
+                if takes_parts and kind in (list, tuple) and arguments[0]:
+                    kind, arguments = type(arguments[0][0]), _as_tuples(arguments)
                 results = BY_TYPE.get(kind, NUMPY).call_on_views(
                     call, arguments, options
                 )
@@ -92,6 +95,11 @@ def planned(*moving: str, growing: bool = False) -> Callable[[Function], Functio
         return cast(Function, call)
 
     return decorate
+
+
+def _as_tuples(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Libraries view the items of tuples. To them a list stands for an array."""
+    return tuple([tuple(x) if type(x) is list else x for x in arguments])
 
 
 def _sign(names: list[str], values: list[Any], at: int) -> Any:

@@ -1,9 +1,12 @@
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import portakern as pk
+import portakern_numba
+from portakern._contract.backend import DeclinedError
 from tests.support import oracle
 from tests.support.accuracy import assert_same
 from tests.support.cases import SMALL, Shape, normal, qkv
@@ -12,8 +15,18 @@ from tests.support.targets import DTYPES
 
 
 def merged(target, parts, **options):
+    """A merge names no back end, so the portable targets have the kernel decline."""
     outs, lses = target.put_all(tuple(zip(*parts, strict=True)))
-    results = pk.merge_attention(outs, lses, **options)
+    kernel = (
+        portakern_numba.merge_parts if target.backend != "portable" else DeclinedError
+    )
+    with (
+        mock.patch.object(portakern_numba, "merge_parts", side_effect=kernel) as spy,
+        mock.patch("portakern._libraries.numpy.warn_once") as fell_back,
+    ):
+        results = pk.merge_attention(outs, lses, **options)
+    if target.backend == "numba":
+        assert (spy.call_count, fell_back.call_count) == (1, 0)
     return tuple(target.fetch(x, like=outs[0]) for x in results)
 
 
@@ -58,3 +71,29 @@ def test_parts_whose_lse_are_far_apart(target, rng):
     out, lse = merged(target, zip(outs, lses, strict=True))
     assert_same(out, outs[1])
     assert_same(lse, lses[1])
+
+
+def test_parts_whose_lse_are_at_the_limits(target, rng):
+    outs, most = normal(rng, (2, 4, 8)), np.finfo(np.float32).max
+    lses = np.float32([[most, -most, most, -most], [most, -most, -most, -np.inf]])
+    out, lse = merged(target, zip(outs, lses, strict=True))
+    assert_same(out, np.concatenate([outs[:, :2].sum(0) / 2, outs[0, 2:]]))
+    assert_same(lse, lses[0])
+
+
+@pytest.mark.parametrize("sinks", [None, [1.5]])
+def test_a_query_that_no_part_saw_gets_zeros(target, sinks):
+    part = np.full((1, 3, 8), np.nan, np.float32), np.full((1, 3), -np.inf, np.float32)
+    out, lse = merged(target, [part, part], sinks=sinks)
+    assert_same(out, np.zeros_like(part[0]))
+    assert_same(lse, np.full_like(part[1], sinks[0] if sinks else -np.inf))
+
+
+@pytest.mark.parametrize("part", [0, 1])
+def test_a_visible_nan_reaches_only_its_own_row(target, rng, part):
+    outs, lses = normal(rng, (2, 5, 8)), normal(rng, (2, 5))
+    outs[part, :2, 3], lses[part, 1] = np.nan, -1e4  # Its weight rounds to zero.
+    lses[part, 2:4], lses[1 - part, 3] = np.nan, -np.inf
+    out, lse = merged(target, zip(outs, lses, strict=True))
+    assert np.isnan(out).sum(-1).tolist() == [1, 1, 8, 8, 0]
+    assert np.isnan(lse).tolist() == [False, False, True, True, False]

@@ -93,7 +93,9 @@ class DaskLibrary(Library):
         results: Results = _GRAPHS[call.name](call, route.requested)
         return results
 
-    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
+    def merge(
+        self, outs: Results, lses: Results, sinks: Array | None, seq_major: bool
+    ) -> Results:
         return merge.build(outs, lses, sinks)
 
 

@@ -18,6 +18,7 @@ from portakern._libraries.dask.grid import (
 )
 from portakern._libraries.numpy import LIBRARY as NUMPY
 from portakern._libraries.numpy import numpy_dtype
+from portakern._portable.softmax import merge
 
 
 def build(outs: Results, lses: Results, sinks: Array | None) -> Results:
@@ -71,7 +72,8 @@ def join(*parts: Results) -> Results:
     top = np.where(top == -np.inf, 0, top)
     outs = tuple(out.astype(top.dtype, copy=False) for out, _, _ in parts)
     logs = tuple((lse - top) + rest for _, lse, rest in parts)
-    out, log_sum = NUMPY.merge(outs, logs, None)
+    with NUMPY.quietly():  # Not the kernel: the call may have named another back end.
+        out, log_sum = merge(np, outs, logs, None)
     lse = top + log_sum
     return out, lse, np.where(lse == -np.inf, 0, (top - lse) + log_sum)
 

@@ -22,6 +22,7 @@ from portakern._libraries.gradients import Pullback, gives_rest, needs_rest
 from portakern._libraries.jax.callback import blank_of, call_back
 from portakern._libraries.jax.derivatives import constant_slopes, merge
 from portakern._libraries.jax.sharding import is_spread, vary_like
+from portakern._libraries.numpy import LIBRARY as NUMPY
 from portakern._libraries.numpy import numpy_dtype
 
 _BACKENDS = {"cpu": "numba", "gpu": "cupy", "neuron": "nki"}
@@ -39,14 +40,14 @@ class JaxLibrary(Library):
             return None
         arrays = [x for x in _items(values) if type(x) not in SCALARS]
         devices = {isinstance(x, jax.Array) and _only_device(x) for x in arrays}
-        if len(devices) > 1 or self.host_view(arguments[0]) is None:
+        if len(devices) > 1 or self.host_view(arrays[0]) is None:
             return None  # The plan for JAX arrays takes these, or says what is wrong.
         try:
             lent = {name: _viewed(value) for name, value in options.items()}
         except TypeError:  # NumPy cannot view a random key.
             return None
         results = function(*_viewed(arguments), **lent)
-        return jax.device_put(results, self.device(arguments[0]))
+        return jax.device_put(results, self.device(arrays[0]))
 
     def check(self, name: str, array: Array) -> Any:
         traced = isinstance(array, jax.core.Tracer)
@@ -97,8 +98,11 @@ class JaxLibrary(Library):
         results: Results = _run(blank_of(call), route.requested, arrays)
         return results
 
-    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
-        return merge(outs, lses, sinks)
+    def merge(
+        self, outs: Results, lses: Results, sinks: Array | None, seq_major: bool
+    ) -> Results:
+        results = self.call_on_views(NUMPY.merge, (outs, lses, sinks, seq_major), {})
+        return results or merge(outs, lses, sinks)
 
     def attempt(self, route: Route, call: Call, backend: str) -> Results:
         if backend != "portable":

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import array_api_compat.torch
 import torch
@@ -24,6 +24,7 @@ from portakern._libraries.gradients import (
     learnt_slopes,
     needs_rest,
 )
+from portakern._libraries.numpy import LIBRARY as NUMPY
 from portakern._libraries.torch.autocast import without_autocast
 from portakern._libraries.torch.eager import (
     EagerTorch,
@@ -60,10 +61,15 @@ class TorchLibrary(EagerTorch):
         results = super().attempt(route, plain, backend)
         return (*results, torch.zeros_like(results[1])) if returns else results
 
-    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
+    def merge(
+        self, outs: Results, lses: Results, sinks: Array | None, seq_major: bool
+    ) -> Results:
+        arguments = outs, lses, sinks, seq_major
+        if results := self.call_on_views(NUMPY.merge, arguments, {}):
+            return cast(Results, results)
         # Neither a transform nor an exported program would keep our backward pass.
         if is_transforming() or is_exporting() or not _need_grad(*outs, *lses, sinks):
-            return super().merge(outs, lses, sinks)
+            return super().merge(*arguments)
         return recorded_merge(outs, lses, sinks)
 
     def spare(self, array: Array, *arguments: Array) -> Array:
