@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import portakern as pk
 from portakern._contract.calls import Results
 from portakern._contract.dtypes import Array
+from portakern._libraries.numpy import numpy_dtype
 from portakern._selfcheck import formulas
 from portakern._selfcheck.inputs import DROPOUT, EPS, SEED, TOP_K, Inputs, newest_keys
 
@@ -83,6 +84,46 @@ def _sparse(x: Inputs, backend: str) -> Results:
     return (pk.sparse_attention(x.q, x.k, x.v, x.indices, backend=backend),)
 
 
+def _paged(x: Inputs, scales: Array | None, backend: str) -> dict[str, Any]:
+    options = {"block_table": x.block_table, "backend": backend}
+    if scales is not None:
+        options |= {"k_scale": scales[0], "v_scale": scales[1]}
+    return options
+
+
+def _attend_to_pools(
+    x: Inputs, pools: Array, scales: Array | None, backend: str
+) -> Results:
+    options, offset = _paged(x, scales, backend), x.k.shape[1] - x.q.shape[1]
+    return (
+        pk.attention(x.q, pools[0], pools[1], causal=True, q_offset=offset, **options),
+    )
+
+
+def _pages(x: Inputs, backend: str) -> Results:
+    return _attend_to_pools(x, x.pools, None, backend)
+
+
+def _int8_pages(x: Inputs, backend: str) -> Results:
+    return _attend_to_pools(x, x.int8_pools, x.int8_scales, backend)
+
+
+def _float8_pages(x: Inputs, backend: str) -> Results:
+    pools = x.float8_bits.view(numpy_dtype("float8_e4m3fn"))
+    return _attend_to_pools(x, pools, x.float8_scales, backend)
+
+
+def _int8_indexer(x: Inputs, backend: str) -> Results:
+    options = _paged(x, None, backend) | {"k_scale": x.int8_scales[0]}
+    arguments = x.q, x.int8_pools[0], x.head_weights, TOP_K
+    return tuple(pk.lightning_indexer(*arguments, return_scores=True, **options))
+
+
+def _int8_sparse(x: Inputs, backend: str) -> Results:
+    (k, v), options = x.int8_pools, _paged(x, x.int8_scales, backend)
+    return (pk.sparse_attention(x.q, k, v, x.indices, **options),)
+
+
 class Case(NamedTuple):
     call: Callable[[Inputs, str], Results]
     formula: Callable[[Any, Inputs], Results]
@@ -104,3 +145,14 @@ CASES = {
     ),
     "sparse_attention": Case(_sparse, formulas.sparse),
 }
+FLOAT8 = "float8 pages"
+CACHES = {
+    "pages": Case(_pages, formulas.pages),
+    "int8 pages": Case(_int8_pages, formulas.int8_pages),
+    FLOAT8: Case(_float8_pages, formulas.float8_pages),
+    "int8 pages, indexer": Case(
+        _int8_indexer, formulas.int8_indexer, 1, formulas.int8_scores_of_winners
+    ),
+    "int8 pages, sparse": Case(_int8_sparse, formulas.int8_sparse),
+}
+CASES |= CACHES

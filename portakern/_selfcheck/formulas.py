@@ -131,3 +131,38 @@ def sparse(xp: Any, x: Inputs) -> Results:
     k, v = _spread(x.k[heads, x.indices]), _spread(x.v[heads, x.indices])
     p = _softmax(xp, x.q[:, :, None] @ k.swapaxes(2, 3) * DIM**-0.5)
     return ((p @ v)[:, :, 0],)
+
+
+def _gathered(x: Inputs, pools: Array, scales: Array | None = None) -> Inputs:
+    """Take k and v from their pools instead."""
+    pools = pools if scales is None else pools * scales[..., None]
+    k, v = pools[:, x.block_table].swapaxes(1, 2).reshape(2, KV_HEADS, -1, DIM)
+    return x._replace(k=k, v=v)
+
+
+def _from_int8(x: Inputs) -> Inputs:
+    return _gathered(x, x.int8_pools, x.int8_scales)
+
+
+def pages(xp: Any, x: Inputs) -> Results:
+    return attention(xp, _gathered(x, x.pools))
+
+
+def float8_pages(xp: Any, x: Inputs) -> Results:
+    return attention(xp, _gathered(x, x.float8_values, x.float8_scales))
+
+
+def int8_pages(xp: Any, x: Inputs) -> Results:
+    return attention(xp, _from_int8(x))
+
+
+def int8_indexer(xp: Any, x: Inputs) -> Results:
+    return indexer(xp, _from_int8(x))
+
+
+def int8_scores_of_winners(x: Inputs, results: Sequence[Array]) -> Sequence[Array]:
+    return scores_of_winners(_from_int8(x), results)
+
+
+def int8_sparse(xp: Any, x: Inputs) -> Results:
+    return sparse(xp, _from_int8(x))

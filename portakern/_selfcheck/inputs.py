@@ -14,6 +14,7 @@ SHAPES = {"prefill": (150, 150), "decode": (1, 1100)}
 Q_HEADS, KV_HEADS, DIM, TOP_K = 4, 2, 64, 32
 GROUP = Q_HEADS // KV_HEADS
 EPS = 1e-6
+PAGE_SIZE = 10  # It divides every kv_len, but no vector.
 DROPOUT, SEED = 0.25, 2**62 + 2**31 + 5
 
 
@@ -32,6 +33,13 @@ class Inputs(NamedTuple):
     bias: Array  # shared by the heads
     fill: Array  # a float mask of zeros, but for one row that outweighs any score
     kept: Array  # 1 for the weights that dropout keeps
+    block_table: Array
+    pools: Array  # those of k and v, stacked as in the fields below
+    int8_pools: Array
+    int8_scales: Array
+    float8_bits: Array  # as int8, since CuPy has no float8
+    float8_values: Array
+    float8_scales: Array
 
 
 @cache
@@ -55,9 +63,19 @@ def make_inputs(shape: str, dtype: str) -> Inputs:
     fill = np.zeros((Q_HEADS, q_len, 1), wide)
     fill[-1, -1] = -1e9 if wide == "float32" else -1e18
     kept = _draws(q_len, kv_len) >= DROPOUT * 2**16
-    return Inputs(
-        *plain, offsets, slopes, draw(q_len, kv_len), fill, kept.astype(np.int8)
-    )
+    added = offsets, slopes, draw(q_len, kv_len), fill, kept.astype(np.int8)
+    return Inputs(*plain, *added, *_in_pages(rng, np.stack([k, v])))
+
+
+def _in_pages(rng: np.random.Generator, cache: Array) -> tuple[Array, ...]:
+    """Scatter k and v over pools. Page 0 is unused, and it and its scales are NaN."""
+    pages = cache.reshape(2, KV_HEADS, -1, PAGE_SIZE, DIM).swapaxes(1, 2)
+    table = 1 + rng.permutation(pages.shape[1]).astype(np.int32)
+    pools = np.full((2, 1 + len(table), *pages.shape[2:]), np.nan, cache.dtype)
+    pools[:, table] = pages
+    float8, scales = pk.quantize(pools, "float8_e4m3fn")
+    float8_forms = float8.view(np.int8), float8.astype(np.float32), scales
+    return table, pools, *pk.quantize(pools, "int8"), *float8_forms
 
 
 def _draws(q_len: int, kv_len: int) -> Array:

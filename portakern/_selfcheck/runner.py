@@ -2,6 +2,7 @@
 
 import importlib
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from portakern._contract.dtypes import FLOATS, Array
-from portakern._dispatch import BackendError
+from portakern._dispatch import BackendError, FallbackWarning
 from portakern._libraries import library_of
-from portakern._selfcheck.cases import CASES, Case
+from portakern._selfcheck.cases import CACHES, CASES, FLOAT8, Case
 from portakern._selfcheck.inputs import SHAPES, Inputs, make_inputs
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 _NKI_FLOAT32_TOLERANCE = 3e-4
-_UNSUPPORTED = {"nki": {"float64", "sparse_attention", "dropout + backward"}}
+_UNSUPPORTED = {"nki": {"float64", "sparse_attention", "dropout + backward", *CACHES}}
 _REPEATS = 3
 _LINE = "{:20} {:8} {:9} {:>8} {:>8} {:>10} {:>12}  {}"
 
@@ -41,17 +42,22 @@ def check(backends: Sequence[str]) -> bool:
 
 
 def _check_case(backend: str, operation: str, shape: str, dtype: str) -> str:
+    labels = operation, shape, dtype
     case, inputs = CASES[operation], make_inputs(shape, dtype)
     xp = importlib.import_module("cupy" if backend == "cupy" else "numpy")
     ours = partial(case.call, _convert(inputs, xp), backend)
+    if (backend, operation) == ("cupy", FLOAT8):
+        return _report(labels, "unsupported", "CuPy has no float8 arrays")
     try:
-        results = [library_of("result", x).to_host(x) for x in ours()]
-    except BackendError as reason:
+        with warnings.catch_warnings():
+            # A merge names no back end, and is the CPU kernels' to run.
+            action: Any = "error" if backend == "numba" else "ignore"
+            warnings.simplefilter(action, FallbackWarning)
+            results = [library_of("result", x).to_host(x) for x in ours()]
+    except (BackendError, FallbackWarning) as reason:
         # A kernel that fails to compile declines too, and that must not pass.
         expected = {operation, dtype} & _UNSUPPORTED.get(backend, set())
-        verdict = "unsupported" if expected else "DECLINED"
-        print(f"{operation:20} {shape:8} {dtype:9} {verdict}: {reason}")
-        return verdict
+        return _report(labels, "unsupported" if expected else "DECLINED", reason)
 
     error = _error(case, _convert(inputs, np, "float64"), results)
     limit = TOLERANCES[dtype] * case.leniency
@@ -61,7 +67,12 @@ def _check_case(backend: str, operation: str, shape: str, dtype: str) -> str:
     plain = partial(case.formula, xp, _convert(inputs, xp, FLOATS[dtype].acc_dtype))
     times = (f"{_best_time(call, xp) * 1e3:.3f} ms" for call in (ours, plain))
     errors = f"{error:.1e}", f"{limit:.1e}"
-    print(_LINE.format(operation, shape, dtype, *errors, *times, verdict), flush=True)
+    print(_LINE.format(*labels, *errors, *times, verdict), flush=True)
+    return verdict
+
+
+def _report(labels: Sequence[str], verdict: str, reason: object) -> str:
+    print("{:20} {:8} {:9} {}: {}".format(*labels, verdict, reason))
     return verdict
 
 

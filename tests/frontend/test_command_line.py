@@ -39,7 +39,7 @@ def test_status_gives_every_back_end_and_the_reason(monkeypatch, capsys):
 def test_check_runs_every_operation_dtype_and_shape(backend, capsys):
     assert main(["check", "--backend", backend]) == 0
     printed = capsys.readouterr().out
-    assert f"{backend}: {10 * 4 * 2} ok\n" in printed
+    assert f"{backend}: {15 * 4 * 2} ok\n" in printed
 
 
 @pytest.mark.parametrize("fault", [1e-3, np.nan])
@@ -86,6 +86,31 @@ def test_a_backward_pass_that_misreads_an_option_fails(portable, capsys, change,
     assert "portable: 2 MISMATCH" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("field", "wrong"), [("block_table", 10), ("k_scale", 8), ("v_scale", 6)]
+)
+def test_a_misread_cache_fails(portable, monkeypatch, capsys, field, wrong):
+    def faulty(honest, call):
+        if (array := getattr(call.kv, field)) is None:
+            return honest(call)
+        return honest(replace(call, **{field: array[..., :1] + 0 * array}))
+
+    monkeypatch.setattr(runner, "CASES", runner.CACHES)
+    with intercept("portable", faulty):
+        assert main(["check", "--backend", "portable"]) == 1
+    assert f" {wrong} MISMATCH" in capsys.readouterr().out
+
+
+def test_a_merge_that_falls_back_fails_the_cpu_kernels(portable, monkeypatch, capsys):
+    name = "attention, merged"
+    monkeypatch.setattr(runner, "CASES", {name: runner.CASES[name]})
+    monkeypatch.setattr(_dispatch, "_reported", set())
+    monkeypatch.setattr(_dispatch.load("numba"), "merge_parts", decline)
+    assert main(["check", "--backend", "numba"]) == 1
+    assert "numba: 2 DECLINED" in capsys.readouterr().out
+    assert main(["check", "--backend", "portable"]) == 0
+
+
 def test_a_named_back_end_that_is_missing_fails(portable, monkeypatch, capsys):
     monkeypatch.setattr(portable, "describe", decline)
     assert main(["check", "--backend", "portable"]) == 1
@@ -95,8 +120,9 @@ def test_a_named_back_end_that_is_missing_fails(portable, monkeypatch, capsys):
 def test_a_declined_call_fails_unless_it_is_a_known_gap(portable, monkeypatch, capsys):
     with intercept("portable", decline, ["sparse_attention"]):
         assert main(["check", "--backend", "portable"]) == 1
-        assert "portable: 18 ok, 2 DECLINED" in capsys.readouterr().out
-        monkeypatch.setitem(runner._UNSUPPORTED, "portable", {"sparse_attention"})
+        assert "portable: 26 ok, 4 DECLINED" in capsys.readouterr().out
+        gaps = {"sparse_attention", "int8 pages, sparse"}
+        monkeypatch.setitem(runner._UNSUPPORTED, "portable", gaps)
         assert main(["check", "--backend", "portable"]) == 0
 
 

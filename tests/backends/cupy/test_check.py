@@ -32,4 +32,4 @@ def test_passes_with_every_operation_run(machine):
 def test_fails_when_kernels_write_nothing(machine, capsys):
     machine.dry = True
     assert main(COMMAND) == 1
-    assert "18 MISMATCH" in capsys.readouterr().out
+    assert "26 MISMATCH" in capsys.readouterr().out
