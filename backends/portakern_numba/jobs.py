@@ -177,13 +177,12 @@ class MergeJob(NamedTuple):
 
 
 class MergeScratch(NamedTuple):
-    addresses: Words
+    values: Words
+    weights: Floats
+    rests: Floats
     result: Floats
     row_max: Floats
     row_sum: Floats
-
-
-PART_WORDS = 7
 
 
 class PartsJob(NamedTuple):
@@ -195,19 +194,22 @@ class PartsJob(NamedTuple):
     group: int
     rows: int
     blocks: int  # in a group
-    pitch: int
     sinks: Array | None
     out: Array
     lse: Array
 
 
 class PartsScratch(NamedTuple):
-    addresses: Words
-    places: Words  # `PART_WORDS` for each part
+    values: Words  # for each row and part
+    weights: Floats
+    rests: Floats  # for each part
+    steps: Words
     staging: Floats
-    result: Floats
+    addresses: Words  # for each row
     row_max: Floats
     row_sum: Floats
+    out_place: Words = 4  # an address, and then strides
+    lse_place: Words = 3
 
 
 class Gradient(NamedTuple):

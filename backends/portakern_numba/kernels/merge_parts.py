@@ -3,33 +3,27 @@
 A job has room for only so many arrays, so this reads them from NumPy's own objects.
 """
 
-import numpy as np
-
 from portakern_numba.jobs import (
     ARRAY_DATA,
     ARRAY_SHAPE,
     ARRAY_STRIDES,
-    PART_WORDS,
     TUPLE_ITEMS,
     PartsJob,
     PartsScratch,
 )
-from portakern_numba.kernels.blocks import Block, head_of, query_of
-from portakern_numba.kernels.merge import Place, joining
-from portakern_numba.kernels.softmax import finish_rows
+from portakern_numba.kernels.blocks import Block, list_rows, next_row
+from portakern_numba.kernels.merge import sum_parts, weigh_parts
+from portakern_numba.kernels.rows import BLANK
+from portakern_numba.kernels.softmax import finish_softmax
 from portakern_numba.simd import (
     Pointer,
     address_of,
+    doubled,
     inline,
     itemsize,
     rebase,
     stored_pointer,
 )
-from portakern_numba.simd.matrices import Matrix, row_of
-
-# A part's words in `places`: for out and for lse, an address and then the strides.
-_OUT, _OUT_STEP, _LSE = 0, 3, 4
-_NO_REST = np.float32(0)  # Python's zero would widen the sum.
 
 
 @inline
@@ -48,45 +42,48 @@ def _describe(
 
 
 @inline
-def _locate(described: Pointer, place: Place) -> int:
-    address: int = described[0] + place[1] * described[1] + place[2] * described[2]
-    return address
+def _list_part(job: PartsJob, scratch: PartsScratch, block: Block, part: int) -> None:
+    """Fill in a part's `values` and `weights` for each row, as `weigh_parts` wants."""
+    out, lse = scratch.out_place, scratch.lse_place
+    arrays = rebase(out, job.arrays + TUPLE_ITEMS)
+    _describe(out, arrays[part], block.batch, job.batch_axes, 3)
+    _describe(lse, arrays[job.parts + part], block.batch, job.batch_axes, 2)
+    scratch.steps[part], scratch.rests[part] = out[3], 0.0
+    query, member = divmod(block.first, block.group)
+    for at in range(part, block.rows * job.parts, job.parts):
+        head = block.kv_head * block.group + member
+        scratch.values[at] = out[0] + head * out[1] + query * out[2]
+        address = lse[0] + head * lse[1] + query * lse[2]
+        scratch.weights[at] = rebase(scratch.weights, address)[0]
+        query, member = next_row(block, query, member)
 
 
 @inline
-def _read_part(
-    job: PartsJob, scratch: PartsScratch, part: int, place: Place
-) -> tuple[float, float, Pointer]:
-    words, like = scratch.places + part * PART_WORDS, stored_pointer(scratch)
-    lse = rebase(scratch.result, _locate(words + _LSE, place))
-    address, step = _locate(words + _OUT, place), words[_OUT_STEP]
-    values = rebase(like, address)
-    if step != itemsize(like):
-        values = rebase(like, address_of(scratch.staging))
-        for at in range(job.out.width):
-            values[at] = rebase(like, address + at * step)[0]
-    return lse[0], _NO_REST, values
-
-
-_join_row = joining(_read_part)
+def _close_gaps(job: PartsJob, scratch: PartsScratch, row: int) -> None:
+    """Copy the values of a row that are not contiguous, and list the copies."""
+    values, like = scratch.values + row * job.parts, stored_pointer(scratch)
+    for part in range(job.parts):
+        address, step = values[part], scratch.steps[part]
+        if step != itemsize(like) and address != BLANK:
+            values[part] = address_of(scratch.staging + part * job.out.width)
+            for at in range(job.out.width):
+                rebase(like, values[part])[at] = rebase(like, address + at * step)[0]
 
 
 def merge(job: PartsJob, scratch: PartsScratch, task: int) -> None:
-    _, heads, q_len, _ = job.out.shape
+    _, heads, q_len, width = job.out.shape
     unit, index = divmod(task, job.blocks)
     batch, kv_head = divmod(unit, heads // job.group)
     first = index * job.rows
     rows = min(job.rows, job.group * q_len - first)
     block = Block(batch, kv_head, job.group, first, rows, 0)
-
-    arrays = rebase(scratch.places, job.arrays + TUPLE_ITEMS)
     for part in range(job.parts):
-        words = scratch.places + part * PART_WORDS
-        _describe(words + _OUT, arrays[part], batch, job.batch_axes, 3)
-        _describe(words + _LSE, arrays[job.parts + part], batch, job.batch_axes, 2)
-
-    result = Matrix(scratch.result, job.pitch)
+        _list_part(job, scratch, block, part)
     for row in range(rows):
-        place = batch, head_of(block, row), query_of(block, row)
-        _join_row(row_of(result, row), job, scratch, row, place, job.parts)
-    finish_rows(result, job, scratch, block)
+        weigh_parts(scratch, row, job.parts)
+    finish_softmax(job, scratch, block)
+    list_rows(scratch.addresses, job.out, block, 0)
+    for row in range(rows):
+        _close_gaps(job, scratch, row)
+        out = doubled(rebase(stored_pointer(scratch), scratch.addresses[row]))
+        sum_parts(out, scratch, row, job.parts, width)

@@ -92,5 +92,6 @@ def _put_in_place(packing: Packing, packed: Results, results: Results) -> None:
 
 def _merge(kernel: Kernel, job: MergeJob) -> None:
     batch, q_heads, _, value_dim = job.out.shape
-    scratch = MergeScratch(addresses=1, result=value_dim, row_max=1, row_sum=1)
+    splits = job.splits
+    scratch = MergeScratch(splits, splits, splits, value_dim, row_max=1, row_sum=1)
     launch(kernel, job, scratch, batch * q_heads, 2 * ROWS_PER_READ * job.parts.size)

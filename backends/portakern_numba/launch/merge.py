@@ -11,13 +11,12 @@ from portakern._contract.backend import allocate
 from portakern._contract.calls import Results
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import Spec
-from portakern_numba.jobs import PART_WORDS, PartsScratch
-from portakern_numba.launch.planning import ceil_div, precision_of, round_up
+from portakern_numba.jobs import PartsScratch
+from portakern_numba.launch.planning import ceil_div, precision_of
 from portakern_numba.runtime.loading import load_kernel
 from portakern_numba.runtime.team import launch
 
-_TASK_BYTES = 16 << 10  # of sums, which then stay in the first-level cache
-_MOST_ROWS = 256
+_TASK_ELEMENTS = 1 << 15
 _WORK_PER_ELEMENT = 8
 _ELEMENTS_PER_ROW = 64  # Finding a row and its weight costs about as much as these.
 
@@ -46,16 +45,24 @@ def _prepare(shape: tuple[int, ...], dtype: Any, parts: int, seq_major: bool) ->
         (prod(batch), heads, q_len, width),
         np.dtype(precision.acc_dtype),
     )
-    pitch = round_up(max(width, 1), precision.lanes)
-    rows = max(1, min(_MOST_ROWS, _TASK_BYTES // (pitch * precision.itemsize)))
+    per_row = (width + _ELEMENTS_PER_ROW) * (parts + 1)
+    rows = ceil_div(_TASK_ELEMENTS, per_row)
     # Follow the result's memory, unless a head has too few queries to fill a task.
     group = max(heads, 1) if seq_major or q_len < rows else 1
     blocks = ceil_div(group * q_len, rows)
-    sizes = parts, len(batch), group, rows, blocks, pitch
-    scratch = PartsScratch(rows, parts * PART_WORDS, width, rows * pitch, rows, rows)
+    sizes = parts, len(batch), group, rows, blocks
+    scratch = PartsScratch(
+        values=rows * parts,
+        weights=rows * parts,
+        rests=parts,
+        steps=parts,
+        staging=parts * width,
+        addresses=rows,
+        row_max=rows,
+        row_sum=rows,
+    )
     tasks = folded[0] * heads // group * blocks
-    elements = prod(shape[:-1]) * (width + _ELEMENTS_PER_ROW) * (parts + 1)
-    work = elements * _WORK_PER_ELEMENT
+    work = prod(shape[:-1]) * per_row * _WORK_PER_ELEMENT
 
     def run(arrays: Results, sinks: Array | None) -> Results:
         out = allocate(np.empty, folded, dtype, seq_major)

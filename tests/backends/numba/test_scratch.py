@@ -21,9 +21,9 @@ def test_every_kind_of_launch_refuses_impossible_lengths(lengths, work):
     kernel = load_kernel("merge.merge", "float32")
     job = MergeJob(parts, np.zeros((2, 1, 1, 2), np.float32), None, out, None, 2)
     with pytest.raises(MemoryError):
-        team.launch(kernel, job, MergeScratch(*lengths), 1, work)
+        team.launch(kernel, job, MergeScratch(*lengths, 1, 1), 1, work)
     assert out == 0
-    team.launch(kernel, job, MergeScratch(1, 1, 1, 1), 1, work)
+    team.launch(kernel, job, MergeScratch(2, 2, 2, 1, 1, 1), 1, work)
     assert out == 1
 
 
