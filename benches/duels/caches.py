@@ -31,8 +31,8 @@ def _paged(work: Workload, backend: str, is_ragged: bool) -> Sides:
     lengths = np.random.default_rng(0).permutation(lengths)
     table = pages.shuffled_table(work.batch, work.kv_len)
     pools = [pages.scatter(inputs[name], table, work.layout) for name in "kv"]
-    options = {"causal": True, "q_offset": lengths - work.q_len, "backend": backend}
-    call = partial(pk.attention, inputs["q"], **options)
+    q, offsets = inputs["q"], lengths - work.q_len
+    call = partial(pk.attention, q, causal=True, q_offset=offsets, backend=backend)
     return Sides(
         Side.of(partial(call, *pools, block_table=table)),
         {"our call, contiguous": Side.of(partial(call, inputs["k"], inputs["v"]))},
