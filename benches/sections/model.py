@@ -15,7 +15,8 @@ from benches.harness.section import Row, Settings
 from benches.harness.timing import Effort, take_turns
 from benches.harness.workload import Array
 from benches.peers.blocked_numpy import blocked_attention
-from examples.generate import Cache, Llama, download
+from examples.generate import Cache, Llama
+from examples.smollm import download
 
 _LOGIT_TOLERANCE = 1e-3
 _TURN_SECONDS = 0.4  # enough for a dozen decoded tokens
