@@ -146,8 +146,7 @@ CASES = {
     "sparse_attention": Case(_sparse, formulas.sparse),
 }
 FLOAT8 = "float8 pages"
-CACHES = {
-    "pages": Case(_pages, formulas.pages),
+EIGHT_BIT_CASES = {
     "int8 pages": Case(_int8_pages, formulas.int8_pages),
     FLOAT8: Case(_float8_pages, formulas.float8_pages),
     "int8 pages, indexer": Case(
@@ -155,4 +154,5 @@ CACHES = {
     ),
     "int8 pages, sparse": Case(_int8_sparse, formulas.int8_sparse),
 }
+CACHES = {"pages": Case(_pages, formulas.pages), **EIGHT_BIT_CASES}
 CASES |= CACHES

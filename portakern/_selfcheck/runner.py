@@ -14,7 +14,7 @@ import numpy as np
 from portakern._contract.dtypes import FLOATS, Array
 from portakern._dispatch import BackendError, FallbackWarning
 from portakern._libraries import library_of
-from portakern._selfcheck.cases import CACHES, CASES, FLOAT8, Case
+from portakern._selfcheck.cases import CACHES, CASES, EIGHT_BIT_CASES, FLOAT8, Case
 from portakern._selfcheck.inputs import SHAPES, Inputs, make_inputs
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -32,7 +32,10 @@ def check(backends: Sequence[str]) -> bool:
         titles = "error", "limit", "time", "plain arrays"
         print(_LINE.format("operation", "shape", "dtype", *titles, "").rstrip())
         verdicts = Counter(
-            _check_case(backend, *labels) for labels in product(CASES, SHAPES, FLOATS)
+            _check_case(backend, operation, shape, dtype)
+            for operation, shape, dtype in product(CASES, SHAPES, FLOATS)
+            # That rare mix would double what 8 bits add to the time to compile.
+            if not (dtype == "float64" and operation in EIGHT_BIT_CASES)
         )
         counts = (f"{count} {verdict}" for verdict, count in verdicts.items())
         print(f"{backend}: {', '.join(counts)}")

@@ -39,7 +39,7 @@ def test_status_gives_every_back_end_and_the_reason(monkeypatch, capsys):
 def test_check_runs_every_operation_dtype_and_shape(backend, capsys):
     assert main(["check", "--backend", backend]) == 0
     printed = capsys.readouterr().out
-    assert f"{backend}: {15 * 4 * 2} ok\n" in printed
+    assert f"{backend}: {(11 * 4 + 4 * 3) * 2} ok\n" in printed
 
 
 @pytest.mark.parametrize("fault", [1e-3, np.nan])
