@@ -25,6 +25,8 @@ _KEY_RANGE = (
 _SCORING = (
     f"scale softcap mask {_KEY_RANGE} bias alibi_slopes dropout seed seeds batch_rows"
 )
+_KEYS = "k block_table k_scale k_factor"
+_CACHE = f"{_KEYS} v v_scale v_factor"
 
 OPERATIONS = {
     "rope": Operation(
@@ -34,11 +36,11 @@ OPERATIONS = {
     ),
     "attention": Operation(
         once_for_each_gpu(prepare_attention),
-        f"q k v {_SCORING} sinks return_lse unrounded seq_major out lse_out",
+        f"q {_CACHE} {_SCORING} sinks return_lse unrounded seq_major out lse_out",
     ),
     "sparse_attention": Operation(
         once_for_each_gpu(prepare_sparse),
-        "q k v scale indices sinks return_lse unrounded seq_major out lse_out",
+        f"q {_CACHE} scale indices sinks return_lse unrounded seq_major out lse_out",
     ),
     "attention_backward": Operation(
         once_for_each_gpu(prepare_backward),
@@ -47,7 +49,7 @@ OPERATIONS = {
     ),
     "lightning_indexer": Operation(
         once_for_each_gpu(prepare_indexer),
-        f"q k scale {_KEY_RANGE} weights top_k return_scores seq_major "
+        f"q {_KEYS} scale {_KEY_RANGE} weights top_k return_scores seq_major "
         "indices_out scores_out",
     ),
 }

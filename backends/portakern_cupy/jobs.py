@@ -19,12 +19,8 @@ class Tensor(Structure):
     )
 
 
-DTYPE_CODES = {
-    name: code
-    for code, name in enumerate(
-        ("float16", "bfloat16", "float32", "float64", "bool", "int32", "int64")
-    )
-}
+_DTYPES = "float16 bfloat16 float32 float64 bool int32 int64 int8 float8_e4m3fn"
+DTYPE_CODES = {name: code for code, name in enumerate(_DTYPES.split())}
 ABSENT = Tensor()
 
 
@@ -64,6 +60,16 @@ class Scoring(Structure):
     )
 
 
+class Scale(Structure):
+    _fields_ = _fields((Tensor, "array"), (c_double, "number"))
+
+
+class Cache(Structure):
+    _fields_ = _fields(
+        (Tensor, "table"), (Scale, "k_scale v_scale"), (c_int32, "pages page_size")
+    )
+
+
 class ForwardJob(Structure):
     _fields_ = _fields(
         (Tensor, "q k v out lse sinks"),
@@ -73,13 +79,28 @@ class ForwardJob(Structure):
 
 
 class AttentionJob(Structure):
-    _fields_ = _fields((ForwardJob, "forward"), (Scoring, "scoring"))
+    _fields_ = _fields(
+        (ForwardJob, "forward"),
+        (Scoring, "scoring"),
+        (Cache, "cache"),
+        (Tensor, "plans"),
+        (c_int32, "batch"),
+    )
+
+
+class PackingJob(Structure):
+    _fields_ = _fields(
+        (Tensor, "plans"),
+        (KeyRange, "keys"),
+        (c_int32, "q_len group tile_rows most_cuts most_splits"),
+    )
 
 
 class SparseJob(Structure):
     _fields_ = _fields(
         (ForwardJob, "forward"),
         (Scoring, "scoring"),
+        (Cache, "cache"),
         (Tensor, "indices"),
         (c_int32, "slots"),
     )
@@ -87,7 +108,7 @@ class SparseJob(Structure):
 
 class MergeJob(Structure):
     _fields_ = _fields(
-        (Tensor, "parts softmaxes out lse sinks"),
+        (Tensor, "parts softmaxes out lse sinks plans"),
         (c_int64, "warps"),
         (c_int32, "heads q_len value_dim splits"),
     )
@@ -181,6 +202,7 @@ class ScoreJob(Structure):
     _fields_ = _fields(
         (IndexerChunk, "chunk"),
         (Tensor, "q k weights"),
+        (Cache, "cache"),
         (c_int32, "group head_dim key_stop key_tiles runs run_length"),
     )
 

@@ -1,23 +1,41 @@
 // Attention over ranges of keys: prefill and decode.
 #include "forward.cuh"
+#include "tile_plan.cuh"
 
 struct AttentionJob {
   ForwardJob forward;
   Scoring scoring;
+  Cache cache;
+  Tensor plans;
+  int batch;
 };
 
-template <class Tiles, Variant kVariant>
+// Gives a block its work in a packed call, if there is any. The grid has room for the
+// most that a plan may ask for, and the blocks that are left over come last.
+DEVICE bool follow_plan(const AttentionJob& job, ForwardBlock& block, Span& rows) {
+  unsigned index = blockIdx.x;
+  block.slice = peel(index, job.forward.slices);
+  block.kv_head = peel(index, job.forward.shape.kv_heads);
+  block.batch = peel(index, job.batch);
+  TilePlan& plan = TilePlan::of(job.plans, block.batch);
+  block.splits = plan.splits;
+  block.split = peel(index, plan.splits);
+  const int tile = plan.tiles - 1 - int(index);
+  if (tile < 0) return false;
+  rows = {plan.bounds()[tile], plan.bounds()[tile + 1]};
+  return true;
+}
+
+template <class Tiles, Variant kVariant, Access kAccess = kDirect>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     attention(const __grid_constant__ AttentionJob job) {
   using Keys = RangedKeys<Tiles, kVariant>;
-  auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys>>();
+  auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys, kAccess>>();
   const ForwardJob& forward = job.forward;
-  const ForwardBlock block(forward);
-  const QueryRows queries = {
-      block.batch,
-      block.kv_head,
-      forward.shape.group,
-      {block.row_tile * Tiles::kRows, forward.shape.q_len * forward.shape.group}};
+  ForwardBlock block(forward);
+  Span rows = {block.row_tile * Tiles::kRows, forward.shape.q_len * forward.shape.group};
+  if (kAccess >= kPacked && job.plans.data && !follow_plan(job, block, rows)) return;
+  const QueryRows queries = {block.batch, block.kv_head, forward.shape.group, rows};
   const Keys keys(job.scoring, queries, shared.keys);
-  attend<Tiles>(forward, block, queries, keys, shared);
+  attend<Tiles>(forward, job.cache, block, queries, keys, shared);
 }

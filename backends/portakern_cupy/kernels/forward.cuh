@@ -1,10 +1,11 @@
 // The forward pass, shared by dense and sparse attention.
 #pragma once
 
+#include "key_stream.cuh"
 #include "long_sum.cuh"
 #include "products.cuh"
-#include "queries.cuh"
 #include "softmax.cuh"
+#include "value_scales.cuh"
 
 // With several splits, each writes a result over its own keys to batch row
 // `batch * splits + split` of out, and its PartialSoftmax in place of lse. merge.cu
@@ -19,9 +20,9 @@ struct ForwardJob {
 
 // Blocks that read the same keys are neighbours, so that they meet in the L2 cache.
 struct ForwardBlock {
-  int slice, row_tile, split, kv_head, batch;
+  int slice, row_tile, split, splits, kv_head, batch;
 
-  DEVICE explicit ForwardBlock(const ForwardJob& job) {
+  DEVICE explicit ForwardBlock(const ForwardJob& job) : splits(job.splits) {
     unsigned index = blockIdx.x;
     slice = peel(index, job.slices);
     // The last queries see the most keys when causal. Long blocks should start first.
@@ -32,13 +33,12 @@ struct ForwardBlock {
   }
 };
 
-template <class Tiles, class Keys>
+template <class Tiles, class Keys, Access kAccess>
 struct ForwardShared {
   using T = typename Tiles::Element;
 
   Tile<T, Tiles::kRows, Tiles::kWidth> q;
-  Tile<T, Tiles::kStep, Tiles::kWidth> k[2];
-  Tile<T, Tiles::kStep, Tiles::kValueWidth> v[2];
+  typename KeyStream<Tiles, Keys, kAccess>::Shared stream;
   Overflow<Tiles> overflow;
   typename Keys::Shared keys;
 };
@@ -73,55 +73,59 @@ DEVICE void write_results(const ForwardJob& job, const Destination<QueryRows>& t
   store_fragment<Tiles>(sums, to);
 }
 
-// `keys` gives the range to loop over (span) and the addresses of k and v (rows), and
-// turns q . k into logits (score, pending_scale). If kMayDrop, it applies dropout too.
-template <class Tiles, class Keys>
-DEVICE void attend(const ForwardJob& job, const ForwardBlock& block,
+// `keys` gives the range to loop over (span), the addresses of k and v (rows) or, for a
+// cache, their numbers (key_in), and turns q . k into logits (score, pending_scale). If
+// kMayDrop, it applies dropout too.
+template <class Tiles, class Keys, Access kAccess>
+DEVICE void attend(const ForwardJob& job, const Cache& cache, const ForwardBlock& block,
                    const QueryRows& queries, const Keys& keys,
-                   ForwardShared<Tiles, Keys>& shared) {
+                   ForwardShared<Tiles, Keys, kAccess>& shared) {
   using S = Acc<typename Tiles::Element>;
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
   const Shape& shape = job.shape;
-  const Span span = part_of(keys.span(), block.split, job.splits, kStep);
-
-  const auto fetch = [&](int first, int stage) {
-    if (first >= span.stop) return;
-    const auto rows = keys.rows({first, span.stop});
-    load_tile<kThreads>(shared.k[stage], job.k, 0, shape.head_dim, rows);
-    load_tile<kThreads>(shared.v[stage], job.v, block.slice * Tiles::kValueWidth,
-                        shape.value_dim, rows);
-  };
+  const Span span = part_of(keys.span(), block.split, block.splits, kStep);
+  const int first_column = block.slice * Tiles::kValueWidth;
+  const StreamSource source = {job.k,       job.v,         cache,        shape,
+                               block.batch, block.kv_head, first_column, span};
+  KeyStream<Tiles, Keys, kAccess> stream(source, keys, shared.stream);
   load_tile<kThreads>(shared.q, job.q, 0, shape.head_dim, queries);
-  fetch(span.start, 0);
-  await_tiles();
+  stream.start();
 
   const LeftRows<decltype(shared.q), Tiles::kWarpRows, Tiles::kHold> q(shared.q);
   Fragment<S, Tiles::kWarpRows, Tiles::kValueWidth> sums;
   OnlineSoftmax<S, Tiles::kWarpRows / 8> softmax(keys.pending_scale());
+  ValueScales<Tiles, kAccess> value_scales;
   // Computed on demand, because a variable would hold registers throughout the loop.
   const auto destination = [&]() -> Destination<QueryRows> {
     QueryRows rows = queries;
     rows.batch = block.batch * job.splits + block.split;
-    return {job.out, block.slice * Tiles::kValueWidth, shape.value_dim, rows};
+    return {job.out, first_column, shape.value_dim, rows};
   };
+  // A packed decoding step has rows for one warp. The others only fetch.
+  const bool has_rows = kAccess == kDirect || Tiles::kWarps == 1 ||
+                        __any_sync(kAllLanes, queries.has(sums.row(0)));
   LongSum<Tiles> long_sum;
-  for (int first = span.start, stage = 0; first < span.stop;
-       first += kStep, stage ^= 1) {
-    fetch(first + kStep, stage ^ 1);
+  for (int first = span.start; first < span.stop; first += kStep) {
+    stream.prefetch(first);
     Fragment<S, Tiles::kWarpRows, kStep> logits;
-    add_row_products(logits, q, shared.k[stage]);
-    shared.overflow.add(logits, job.q, queries, job.k, keys.rows({first, span.stop}), 0,
-                        shape.head_dim);
-    keys.score(logits, first, shared.v[stage], [](int, int, S) {});
-    softmax.step(logits, sums);
-    if constexpr (Keys::kMayDrop) keys.kept(first).zero_dropped(logits);
-    add_weighted_rows(sums, logits, shared.v[stage]);
+    if (has_rows) add_row_products(logits, q, stream.k());
+    shared.overflow.add(logits, job.q, queries, as_stored<kAccess>(job.k),
+                        stream.rows(first), 0, shape.head_dim);
+    const auto holes = stream.finish_products(logits);
+    keys.score(logits, first, stream.v(), [](int, int, S) {}, holes);
+    if (has_rows) {
+      softmax.step(logits, value_scales.rescaled(sums));
+      if constexpr (Keys::kMayDrop) keys.kept(first).zero_dropped(logits);
+      value_scales.apply(logits, stream.v(), sums);
+      add_weighted_rows(sums, logits, stream.v());
+    }
     if (long_sum.step()) {
       long_sum.save(sums, destination(), softmax.rescale());
       softmax.save();
     }
-    await_tiles();
+    stream.advance(first);
   }
+  value_scales.finish(sums);
   if (long_sum.has_segments()) {
     long_sum.restore(sums, destination(), softmax.rescale());
     softmax.restore();

@@ -3,6 +3,7 @@
 // Keys are resident and are the rows of each product. Its columns are the heads of one
 // query after another, so the weighted sum over heads stays inside a quad, and a single
 // query, as in decode, still fills the tile.
+#include "cache.cuh"
 #include "indexer_chunk.cuh"
 #include "products.cuh"
 #include "queries.cuh"
@@ -10,6 +11,7 @@
 struct ScoreJob {
   IndexerChunk chunk;
   Tensor q, k, weights;
+  Cache cache;
   int group, head_dim, key_stop, key_tiles;
   int runs, run_length;  // a block takes one run of queries
 };
@@ -71,7 +73,64 @@ struct HeadSum {
   }
 };
 
-template <class Tiles>
+// A block's keys, if they are not in a cache.
+template <class Tiles, Access kAccess, bool kCached = (kAccess >= kPaged)>
+struct ResidentKeys {
+  Tile<typename Tiles::Element, Tiles::kRows, Tiles::kWidth> tile;
+
+  DEVICE TokenRows rows(const TokenRows& keys) const { return keys; }
+  // All threads call it, then `await_tiles`, and then `finish`.
+  DEVICE void fetch(const ScoreJob& job, const TokenRows& keys) {
+    load_tile<Tiles::kThreads>(tile, job.k, 0, job.head_dim, keys);
+  }
+  DEVICE void finish(const ScoreJob&) {}
+  template <class Products>
+  DEVICE void scale(Products&) const {}
+  DEVICE bool is_hole(int) const { return false; }
+};
+
+template <class Tiles, Access kAccess>
+struct ResidentKeys<Tiles, kAccess, true> {
+  using S = Acc<typename Tiles::Element>;
+  using KeyTile = Tile<typename Tiles::Element, Tiles::kRows, Tiles::kWidth>;
+
+  KeyTile tile;
+  typename Choice<kAccess == kScaled, ByteTile<KeyTile>, char>::Type bytes;
+  Place places[Tiles::kRows];
+  S factors[Tiles::kRows];
+
+  DEVICE PlacedRows rows(const TokenRows& keys) const { return {places, keys.head}; }
+
+  DEVICE void fetch(const ScoreJob& job, const TokenRows& keys) {
+    const int r = threadIdx.x, key = keys.tokens.start + r;
+    if (r < Tiles::kRows) places[r] = job.cache.locate(keys.batch, key, keys.tokens.stop);
+    __syncthreads();
+    if constexpr (kAccess == kScaled) {
+      load_tile<Tiles::kThreads>(bytes, job.k, 0, job.head_dim, rows(keys));
+    } else {
+      load_tile<Tiles::kThreads>(tile, job.k, 0, job.head_dim, rows(keys));
+    }
+    if (r < Tiles::kRows)
+      factors[r] = job.cache.key_factor<kAccess, S>(places[r], keys.head);
+  }
+
+  DEVICE void finish(const ScoreJob& job) {
+    if constexpr (kAccess == kScaled) {
+      bytes.template decode<Tiles::kThreads>(tile, job.k.dtype);
+      __syncthreads();
+    }
+  }
+
+  // Before the ReLU, since a scale may be negative.
+  template <class Products>
+  DEVICE void scale(Products& products) const {
+    products.for_each([&](int r, int, S& x) { x *= factors[products.row(r)]; });
+  }
+
+  DEVICE bool is_hole(int row) const { return places[row].page == Place::kHidden; }
+};
+
+template <class Tiles, Access kAccess = kDirect>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     indexer_scores(const __grid_constant__ ScoreJob job) {
   using T = typename Tiles::Element;
@@ -80,7 +139,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
   static_assert(kRunColumns % kStep == 0, "the last tile's weights must fit");
   struct Shared {
-    Tile<T, Tiles::kRows, Tiles::kWidth> k;
+    ResidentKeys<Tiles, kAccess> k;
     Tile<T, kStep, Tiles::kWidth> q[2];
     Overflow<Tiles> overflow;
     alignas(16) S weights[kRunColumns];
@@ -106,7 +165,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     if (first >= columns.count()) return;
     load_tile<kThreads>(shared.q[stage], job.q, 0, job.head_dim, columns.from(first));
   };
-  load_tile<kThreads>(shared.k, job.k, 0, job.head_dim, keys);
+  shared.k.fetch(job, keys);
   fetch(0, 0);
   for (int c = threadIdx.x; c < ceil_div(columns.count(), kStep) * kStep;
        c += kThreads) {
@@ -115,18 +174,24 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     shared.weights[c] = is_head ? read_float<S>(job.weights, weight.address) : 0;
   }
   await_tiles();
+  shared.k.finish(job);
 
-  const LeftRows<decltype(shared.k), Tiles::kWarpRows, Tiles::kHold> k(shared.k);
+  const LeftRows<decltype(shared.k.tile), Tiles::kWarpRows, Tiles::kHold> k(
+      shared.k.tile);
   HeadSum<Products> sum = {queries.start};
   for (int first = 0, stage = 0; first < columns.count(); first += kStep, stage ^= 1) {
     fetch(first + kStep, stage ^ 1);
     Products products;
     add_row_products(products, k, shared.q[stage]);
-    shared.overflow.add(products, job.k, keys, job.q, columns.from(first), 0,
-                        job.head_dim);
+    shared.overflow.add(products, as_stored<kAccess>(job.k), shared.k.rows(keys), job.q,
+                        columns.from(first), 0, job.head_dim);
+    shared.k.scale(products);
     sum.add(products, shared.weights + first, columns, [&](int query, int r, S score) {
       const int key = first_key + products.row(r);
-      if (key < job.key_stop) chunk.scores_of<S>(pair, query)[key] = score;
+      if (key >= job.key_stop) return;
+      S* place = chunk.scores_of<S>(pair, query) + key;
+      shared.k.is_hole(products.row(r)) ? store(place, +ScoreBits<S>::kHole)
+                                        : store(place, score);
     });
     await_tiles();
   }

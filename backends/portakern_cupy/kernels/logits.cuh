@@ -21,6 +21,13 @@ struct Coordinates {
   bool in_range;  // The key is in the query's range, and neither is padding.
 };
 
+// Which columns of a tile of logits a block table hides: here, none.
+struct NoHoles {
+  static constexpr bool any = false;
+
+  DEVICE bool has(int) const { return false; }
+};
+
 template <class S>
 DEVICE bool is_hidden(S logit) {
   return logit == -infinity<S>();

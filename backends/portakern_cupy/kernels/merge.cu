@@ -1,9 +1,11 @@
 // Combines the results of blocks that split the keys between them.
 #include "softmax.cuh"
+#include "tile_plan.cuh"
 
 struct MergeJob {
   Tensor parts, softmaxes;  // batch row `batch * splits + split`, in the Acc type
   Tensor out, lse, sinks;
+  Tensor plans;  // They may leave the last splits unused.
   int64 warps;
   int heads, q_len, value_dim, splits;
 };
@@ -18,13 +20,14 @@ __global__ void merge_splits(const __grid_constant__ MergeJob job) {
   const int strip = peel(index, ceil_div(job.value_dim, kQuad * kRun));
   const int token = peel(index, job.q_len), head = peel(index, job.heads);
   const int64 batch = index, first_part = batch * job.splits;
+  const int splits = job.plans.data ? TilePlan::of(job.plans, batch).splits : job.splits;
   const int lane = lane_id(), column = (strip * kQuad + lane % kQuad) * kRun;
   const auto softmax_of = [&](int split) {
     return load<PartialSoftmax<S>>(job.softmaxes.row(first_part + split, head, token));
   };
 
   S row_max = -infinity<S>();
-  for (int split = lane; split < job.splits; split += kWarpSize) {
+  for (int split = lane; split < splits; split += kWarpSize) {
     row_max = max(row_max, softmax_of(split).row_max);
   }
   row_max = max_lanes(row_max);
@@ -33,7 +36,7 @@ __global__ void merge_splits(const __grid_constant__ MergeJob job) {
   S row_sum = 0;
   Run<S, kRun> sums = {};
 #pragma unroll 4
-  for (int split = lane / kQuad; split < job.splits; split += kQuads) {
+  for (int split = lane / kQuad; split < splits; split += kQuads) {
     const PartialSoftmax<S> own = softmax_of(split);
     const S weight = own.row_sum * natural_exp(own.row_max - base);
     const auto part = read_stored_run<S, kRun>(

@@ -5,6 +5,7 @@
 
 #define DEVICE __device__ __forceinline__
 
+using byte = unsigned char;
 using int64 = long long;
 using uint64 = unsigned long long;
 using float16 = __half;
@@ -124,6 +125,16 @@ DEVICE T reduce_lanes(T x, Combine combine, int lanes = kWarpSize, int spacing =
 template <class T>
 DEVICE T sum_lanes(T x, int lanes = kWarpSize, int spacing = 1) {
   return reduce_lanes(x, [](T a, T b) { return a + b; }, lanes, spacing);
+}
+
+// Sums x over this lane and those before it.
+DEVICE int scan_lanes(int x) {
+  const int lane = lane_id();
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_sync(kAllLanes, x, max(lane - distance, 0));
+    if (lane >= distance) x += earlier;
+  }
+  return x;
 }
 
 // Like fmax, it ignores NaN.

@@ -187,8 +187,8 @@ struct Overflow {
   Tile<typename Tiles::Element, Tiles::kRows, kWidth> left_tile;
   Tile<typename Tiles::Element, Tiles::kStep, kWidth> right_tile;
 
-  template <class C, class LeftAt, class RightAt>
-  DEVICE void add(C& c, const Tensor& left, LeftAt left_at, const Tensor& right,
+  template <class C, class Left, class LeftAt, class Right, class RightAt>
+  DEVICE void add(C& c, const Left& left, LeftAt left_at, const Right& right,
                   RightAt right_at, int held_column, int dim) {
     static_assert(Tiles::kWidth == Tiles::kValueWidth);
 #pragma unroll 1

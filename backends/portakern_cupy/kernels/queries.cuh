@@ -70,6 +70,7 @@ class RangedKeys {
   DEVICE TokenRows rows(Span keys) const {
     return {queries_.batch, queries_.kv_head, keys};
   }
+  DEVICE int key_in(int position) const { return position; }
 
   // Whether some logit in the tile of keys from `first` on may be hidden.
   DEVICE bool is_edge(int first) const {
@@ -78,28 +79,29 @@ class RangedKeys {
   }
 
   // Turns products into logits, and makes `next_operand` safe to be weighted by them.
-  template <class TileType, class OnDerivative>
+  template <class TileType, class OnDerivative, class Holes = NoHoles>
   DEVICE void score(Logits& logits, int first, TileType& next_operand,
-                    OnDerivative on_derivative) const {
+                    OnDerivative on_derivative, Holes holes = {}) const {
     ::score<kVariant, kQueryRows>(
-        logits, scoring_, coordinates(first), is_edge(first), on_derivative,
-        [&] { shared_.gaps.clear_unseen(logits, next_operand); });
+        logits, scoring_, coordinates(first, holes), is_edge(first) || holes.any,
+        on_derivative, [&] { shared_.gaps.clear_unseen(logits, next_operand); });
   }
 
   DEVICE KeptWeights<kVariant, kQueryRows, Logits> kept(int first) const {
-    return {scoring_.dropout, coordinates(first)};
+    return {scoring_.dropout, coordinates(first, NoHoles())};
   }
 
  private:
-  DEVICE auto coordinates(int first) const {
-    return [this, first](int r, int c) -> Coordinates {
+  template <class Holes>
+  DEVICE auto coordinates(int first, Holes holes) const {
+    return [this, first, holes](int r, int c) -> Coordinates {
       const int lane_first = first + Logits::column(0);
       const int row = Logits::row(r), offset = Logits::column_offset(c);
       // Shifting the range once for each row leaves a constant to compare with.
       const Span keys = shared_.keys_of_row[row];
       const Span offsets = {keys.start - lane_first, keys.stop - lane_first};
       return {queries_.batch, queries_.head(row), queries_.token(row),
-              lane_first + offset, offsets.has(offset)};
+              lane_first + offset, offsets.has(offset) && !holes.has(Logits::column(c))};
     };
   }
 

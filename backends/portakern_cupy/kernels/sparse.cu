@@ -5,6 +5,7 @@
 struct SparseJob {
   ForwardJob forward;
   Scoring scoring;
+  Cache cache;
   Tensor indices;
   int slots;
 };
@@ -36,9 +37,9 @@ class ListedKeys {
   }
 
   // An index of kv_len or more makes its logits NaN.
-  template <class Logits, class TileType, class OnDerivative>
-  DEVICE void score(Logits& logits, int first, TileType&,
-                    OnDerivative on_derivative) const {
+  template <class Logits, class TileType, class OnDerivative, class Holes>
+  DEVICE void score(Logits& logits, int first, TileType&, OnDerivative on_derivative,
+                    Holes holes) const {
     int64 keys[Logits::kLaneColumns];
 #pragma unroll
     for (int c = 0; c < Logits::kLaneColumns; ++c)
@@ -49,29 +50,29 @@ class ListedKeys {
     const auto coordinates = [&](int r, int c) -> Coordinates {
       const int row = Logits::row(r);
       return {queries_.batch, queries_.head(row), queries_.token(row), int(keys[c]),
-              keys[c] >= 0};
+              keys[c] >= 0 && !holes.has(Logits::column(c))};
     };
     ::score<kVariant, kQueryRows>(logits, job_.scoring, coordinates, true,
                                   on_derivative, [] {});
   }
 
- private:
   DEVICE int64 key_in(int slot) const {
     const Tensor& indices = job_.indices;
     if (slot >= job_.slots) return -1;
     return read_integer(indices, list_ + slot * indices.dim_stride);
   }
 
+ private:
   const SparseJob& job_;
   const QueryRows& queries_;
   const char* list_;
 };
 
-template <class Tiles, Variant kVariant>
+template <class Tiles, Variant kVariant, Access kAccess = kDirect>
 __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
     sparse_attention(const __grid_constant__ SparseJob job) {
   using Keys = ListedKeys<Tiles, kVariant>;
-  auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys>>();
+  auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys, kAccess>>();
   const ForwardJob& forward = job.forward;
   const ForwardBlock block(forward);
   const int group = forward.shape.group;
@@ -81,5 +82,5 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
                              block.kv_head,
                              group,
                              {token * group + first_head, (token + 1) * group}};
-  attend<Tiles>(forward, block, queries, Keys(job, queries), shared);
+  attend<Tiles>(forward, job.cache, block, queries, Keys(job, queries), shared);
 }

@@ -3,7 +3,17 @@
 
 #include "numbers.cuh"
 
-enum Dtype { kFloat16, kBfloat16, kFloat32, kFloat64, kBool, kInt32, kInt64 };
+enum Dtype {
+  kFloat16,
+  kBfloat16,
+  kFloat32,
+  kFloat64,
+  kBool,
+  kInt32,
+  kInt64,
+  kInt8,
+  kFloat8,
+};
 
 template <class T>
 constexpr Dtype kDtypeOf = kSame<T, float16>    ? kFloat16

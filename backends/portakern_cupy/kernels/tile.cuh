@@ -138,7 +138,7 @@ DEVICE void gather_tile(TileType& tile, const Tensor& source, int first_column, 
     const Row row = row_at(r);
     const int from = first_column + column, stop = row.present ? dim : 0;
     T* target = &tile.at[r][column];
-    if constexpr (kIsHalf<T>) {
+    if constexpr (sizeof(T) <= 2) {
       store(target, read_stored_run<T, kChunk>(source, row.address, from, stop));
     } else {
       store(target, read_run<T, kChunk>(source, row.address, from, stop));
@@ -154,7 +154,7 @@ DEVICE void load_tile(TileType& tile, const Tensor& source, int first_column, in
                       RowAt row_at) {
   using T = typename TileType::Element;
   const auto row_of_source = [&](int r) { return row_at(source, r); };
-  const bool same_type = kIsHalf<T> || source.dtype == kDtypeOf<T>;
+  const bool same_type = sizeof(T) <= 2 || source.dtype == kDtypeOf<T>;
   if (source.vectors && same_type && dim % TileType::kChunk == 0) {
     copy_tile<kThreads>(tile, first_column, dim, row_of_source);
     return;

@@ -17,24 +17,25 @@ constexpr int kBins = 256;
 
 template <class S>
 struct alignas(8) Rank {
-  using Bits = typename Choice<kSame<S, float>, unsigned, uint64>::Type;
+  using Bits = typename ScoreBits<S>::Type;
   static constexpr int kScoreDigits = sizeof(Bits), kDigits = kScoreDigits + 4;
 
-  Bits score;    // ordered as the numbers are, with -0 as +0 and NaN as the least
+  Bits score;    // ordered as the numbers are, with -0 as +0; then NaN, then holes
   unsigned tie;  // larger for a lower index
 
   static DEVICE Rank of(const S* scores, int key) {
     constexpr Bits kSign = Bits(1) << (8 * sizeof(Bits) - 1);
-    constexpr Bits kInfinity = kSame<S, float> ? 0x7f800000 : 0x7ff0000000000000;
+    constexpr Bits kHole = ScoreBits<S>::kHole;
     const Bits bits = load<Bits>(scores + key), size = bits & ~kSign;
     const Bits ordered = bits & kSign ? kSign - size : kSign + size;
-    return {size > kInfinity ? 0 : ordered, ~unsigned(key)};
+    return {size >= kHole ? size > kHole : ordered, ~unsigned(key)};
   }
 
   static DEVICE Rank lowest() { return {0, 0}; }
   static DEVICE Rank highest() { return {~Bits(0), ~0u}; }
 
   DEVICE int key() const { return ~tie; }
+  DEVICE bool is_hole() const { return score == 0; }
   DEVICE bool operator<(Rank other) const {
     return score < other.score || (score == other.score && tie < other.tie);
   }
@@ -88,12 +89,7 @@ struct Selection {
     const int lane = lane_id(), top = kBins - 1 - lane * kLaneBins;
     int mine = 0;
     for (int i = 0; i < kLaneBins; ++i) mine += histogram[top - i];
-    int through = mine;
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int earlier = __shfl_sync(kAllLanes, through, max(lane - distance, 0));
-      if (lane >= distance) through += earlier;
-    }
-    for (int i = 0, above = through - mine; i < kLaneBins; ++i) {
+    for (int i = 0, above = scan_lanes(mine) - mine; i < kLaneBins; ++i) {
       const int count = histogram[top - i];
       if (above < wanted && wanted <= above + count) {
         bin = top - i, in_bin = count, above_bin = above;
@@ -176,7 +172,8 @@ __global__ void __launch_bounds__(1024)
                               : selection.find_floor(scores, keys, ceiling, count);
     selection.collect_sorted(scores, keys, floor, ceiling, count);
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      write(done + i, selection.best[i].key());
+      const Rank<S> rank = selection.best[i];
+      write(done + i, rank.is_hole() ? -1 : rank.key());
     }
     ceiling = selection.best[count - 1];
     --ceiling.tie;  // The next round starts just below this one.

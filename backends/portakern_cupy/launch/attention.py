@@ -6,9 +6,11 @@ from portakern._contract.calls import AttentionCall, Results
 from portakern._contract.key_range import band_of
 from portakern_cupy.jobs import AttentionJob
 from portakern_cupy.launch.forward import ForwardPass
-from portakern_cupy.launch.operands import prepare_scoring, sizes_of
+from portakern_cupy.launch.operands import prepare_cache, prepare_scoring, sizes_of
+from portakern_cupy.launch.packing import is_packed
 from portakern_cupy.launch.tiling import (
     Variant,
+    access_of,
     choose_kernel,
     row_limit,
     tile_element,
@@ -20,10 +22,10 @@ from portakern_cupy.runtime.queue import Enqueue, LaunchQueue, ceil_div
 
 def prepare_attention(hardware: Hardware, form: AttentionCall) -> Enqueue:
     sizes, scoring = sizes_of(form), prepare_scoring(form)
-    rows = sizes.q_len * sizes.group
+    rows, stored = sizes.q_len * sizes.group, prepare_cache(form.kv)
 
-    @cache
-    def forward_pass(variant: Variant) -> ForwardPass:  # A form lacks the scale.
+    @cache  # A form lacks the scale, and the sizes of range arrays.
+    def forward_pass(variant: Variant, packed: bool) -> ForwardPass:
         chosen = choose_kernel(
             hardware,
             "attention",
@@ -31,6 +33,7 @@ def prepare_attention(hardware: Hardware, form: AttentionCall) -> Enqueue:
             (sizes.head_dim, sizes.value_dim),
             row_limit(hardware, sizes.batch * sizes.kv_heads, rows),
             variant,
+            access_of(form.kv, packed),
         )
         row_tiles = ceil_div(rows, chosen.tiling.rows)
         return ForwardPass(form, chosen, row_tiles, AttentionJob)
@@ -38,8 +41,10 @@ def prepare_attention(hardware: Hardware, form: AttentionCall) -> Enqueue:
     def enqueue(queue: LaunchQueue, call: AttentionCall) -> Results:
         band = band_of(call)
         start, stop = band.span(0, sizes.q_len)
-        return forward_pass(variant_of(call.scoring)).enqueue(
-            queue, call, min(stop - start, band.width), scoring(call.scoring, band)
+        rest = scoring(call.scoring, band), stored(call.kv)
+        packed = is_packed(call, rest[0].keys)
+        return forward_pass(variant_of(call.scoring), packed).enqueue(
+            queue, call, min(stop - start, band.width), *rest, packed=packed
         )
 
     return enqueue

@@ -6,6 +6,7 @@ from functools import lru_cache
 from portakern._contract.calls import AttentionCall, Results
 from portakern_cupy.jobs import ABSENT, ForwardJob, MergeJob
 from portakern_cupy.launch.operands import prepare_tensor, sizes_of
+from portakern_cupy.launch.packing import plan_tiles
 from portakern_cupy.launch.tiling import TiledKernel, count_splits
 from portakern_cupy.runtime.gpu import Kernel
 from portakern_cupy.runtime.queue import WARP, LaunchQueue, ceil_div
@@ -42,7 +43,12 @@ class ForwardPass:
         self._merge = Kernel("merge.cu", f"merge_splits<{lse.dtype}>")
 
     def enqueue(
-        self, queue: LaunchQueue, call: AttentionCall, keys: int, *rest: object
+        self,
+        queue: LaunchQueue,
+        call: AttentionCall,
+        keys: int,
+        *rest: object,
+        packed: bool = False,
     ) -> Results:
         """Each query sees at most `keys` keys. `rest` follows ForwardJob in the job."""
         shape = self._sizes.shape(call.kv.kv_len)
@@ -64,10 +70,19 @@ class ForwardPass:
 
         forward = ForwardJob(*inputs, *written, shape, *self._grid, splits)
         job = self._job_type(forward, *rest)
-        queue.launch(self._chosen.kernel, self._blocks * splits, self._threads, job)
+        blocks, plans = self._blocks * splits, ABSENT
+        if packed:
+            tile_rows = self._chosen.tiling.rows
+            plans, room = plan_tiles(
+                queue, self._sizes, job.scoring.keys, tile_rows, splits
+            )
+            job.plans, job.batch = plans, batch
+            blocks = self._blocks // forward.row_tiles * room
+        queue.launch(self._chosen.kernel, blocks, self._threads, job)
         if splits > 1:
             warps = batch * heads * q_len * ceil_div(value_dim, _MERGE_COLUMNS)
-            job = MergeJob(*written[:2], *final, warps, heads, q_len, value_dim, splits)
+            counts = warps, heads, q_len, value_dim, splits
+            job = MergeJob(*written[:2], *final, plans, *counts)
             queue.launch_threads(self._merge, warps * WARP, job)
         return out, lse
 

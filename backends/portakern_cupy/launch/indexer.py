@@ -12,6 +12,7 @@ from portakern_cupy.jobs import IndexerChunk, KeyRange, ScoreJob, TopKJob
 from portakern_cupy.launch.operands import (
     Sizes,
     check_length,
+    prepare_cache,
     prepare_key_range,
     prepare_tensor,
     sizes_of,
@@ -19,6 +20,7 @@ from portakern_cupy.launch.operands import (
 from portakern_cupy.launch.tiling import (
     INDEXER_RUN_COLUMNS,
     TiledKernel,
+    access_of,
     choose_kernel,
     tile_element,
 )
@@ -43,12 +45,13 @@ def prepare_indexer(hardware: Hardware, form: IndexerCall) -> Enqueue:
         )
     q, k = prepare_tensor(form.q), prepare_tensor(form.kv.k)
     weights = prepare_tensor(form.weights, "bhs")
-    key_range = prepare_key_range(form.scoring.keys)
+    key_range, cache = prepare_key_range(form.scoring.keys), prepare_cache(form.kv)
     describe_indices = prepare_tensor(form.results[0])
     describe_scores = prepare_tensor(form.results[1] if form.return_scores else None)
     element = tile_element(hardware, form.q, form.kv.k)
     dims = sizes.head_dim, sizes.head_dim
-    scorer = choose_kernel(hardware, "indexer_scores", element, dims, 128)
+    access = access_of(form.kv)
+    scorer = choose_kernel(hardware, "indexer_scores", element, dims, 128, None, access)
     size = _ROUND_KEYS * 2 * np.dtype(dtype).itemsize + _HISTOGRAM_BYTES
     selector = Kernel("top_k.cu", f"indexer_top_k<{dtype}, {size}>", size)
 
@@ -60,7 +63,7 @@ def prepare_indexer(hardware: Hardware, form: IndexerCall) -> Enqueue:
         scores = (
             queue.allocate(results[1], call.scores_out) if call.return_scores else None
         )
-        inputs = q(call.q), k(call.kv.k), weights(call.weights)
+        inputs = q(call.q), k(call.kv.k), weights(call.weights), cache(call.kv)
         outputs = describe_indices(indices), describe_scores(scores)
         keys = key_range(call.scoring.keys, band)
         for chunk, pairs, key_stop in _chunks(queue, sizes, band, keys, dtype):

@@ -17,8 +17,10 @@ from portakern_cupy.jobs import (
     ABSENT,
     DTYPE_CODES,
     Alibi,
+    Cache,
     Dropout,
     KeyRange,
+    Scale,
     Scoring,
     Shape,
     Tensor,
@@ -92,6 +94,26 @@ def prepare_tensor(spec: Spec | Result | None, axes: str = "bhsd") -> Describe:
             raise DeclinedError("an array's elements are not aligned to their own size")
         vectors = rows % VECTOR_BYTES == 0 and dim == itemsize
         return Tensor(address, batch, head, seq, dim, dtype, vectors)
+
+    return describe
+
+
+def prepare_cache(form: calls.KeyValues) -> Callable[[calls.KeyValues], Cache]:
+    if not form.is_cache:
+        nothing = Cache()
+        return lambda _: nothing
+    table = prepare_tensor(form.block_table, "bs")
+    k_scale, v_scale = (prepare_tensor(x, "bhs") for x in (form.k_scale, form.v_scale))
+
+    def describe(kv: calls.KeyValues) -> Cache:
+        pages, _, page_size, _ = kv.k.shape
+        check_length("the number of pages", pages)
+        return Cache(
+            table(kv.block_table),
+            Scale(k_scale(kv.k_scale), kv.k_factor or 0.0),
+            Scale(v_scale(kv.v_scale), kv.v_factor or 0.0),
+            *(pages, page_size),
+        )
 
     return describe
 

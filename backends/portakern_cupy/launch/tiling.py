@@ -11,8 +11,8 @@ from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from portakern._contract.backend import DeclinedError
-from portakern._contract.calls import Scoring
-from portakern._contract.dtypes import acc_dtype
+from portakern._contract.calls import KeyValues, Scoring
+from portakern._contract.dtypes import EIGHT_BITS, acc_dtype
 from portakern._contract.fields import Spec
 from portakern_cupy.runtime.gpu import Hardware, Kernel
 from portakern_cupy.runtime.queue import WARP, ceil_div
@@ -41,6 +41,7 @@ _RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 # the bytes in an element. These are the most at which ptxas does not spill.
 _ACCUMULATOR_REGISTERS = {2: 200, 4: 176, 8: 176}
 _GATHER_REGISTERS = 16  # for the addresses of listed keys
+_ACCESS_REGISTERS = {"kPacked": 0, "kPaged": 0, "kScaled": 0}
 
 # (warps, rows for each warp, streamed rows), best first.
 _TILES = (
@@ -61,6 +62,15 @@ class Variant(Enum):
     PLAIN = "kPlain"
     MODIFIED = "kModified"
     TRAINING = "kTraining"
+
+
+class Access(Enum):
+    """How a kernel comes by its queries and keys: ``Access`` in cache.cuh."""
+
+    DIRECT = "kDirect"
+    PACKED = "kPacked"
+    PAGED = "kPaged"
+    SCALED = "kScaled"
 
 
 class Tiling(NamedTuple):
@@ -95,7 +105,8 @@ class TiledKernel(NamedTuple):
 
 def tile_element(hardware: Hardware, lead: Spec, *others: Spec) -> str:
     """Name the dtype of tiles. Halves use tensor cores only if nothing is rounded."""
-    if hardware.capability >= 80 and all(x.dtype == lead.dtype for x in others):
+    exact = lead.dtype, *EIGHT_BITS
+    if hardware.capability >= 80 and all(x.dtype in exact for x in others):
         return lead.dtype
     return acc_dtype(lead)
 
@@ -108,6 +119,15 @@ def variant_of(scoring: Scoring) -> Variant:
     if scoring.mask is None and scoring.softcap is None and plain_scale:
         return Variant.PLAIN
     return Variant.MODIFIED
+
+
+def access_of(kv: KeyValues, packed: bool = False) -> Access:
+    """Choose the cheapest access that serves a form's keys."""
+    if kv.k.dtype in EIGHT_BITS:
+        return Access.SCALED
+    if kv.block_table is not None:
+        return Access.PAGED
+    return Access.PACKED if packed else Access.DIRECT
 
 
 def row_limit(hardware: Hardware, problems: int, rows: int) -> int:
@@ -126,15 +146,18 @@ def choose_kernel(
     dims: tuple[int, int],
     most_rows: int,
     variant: Variant | None = None,
+    access: Access = Access.DIRECT,
 ) -> TiledKernel:
     """Instantiate a tiled kernel for heads of ``(head_dim, value_dim)``."""
     file, kind = _KERNELS[function]
     if variant is Variant.TRAINING:  # Dropout deals its bits to 16 rows of a warp.
         most_rows = min(most_rows, 64)
     for tiling, blocks in _candidates(kind, element, dims, most_rows):
-        size = _shared_bytes(kind, tiling)
+        size = _shared_bytes(kind, tiling, access)
         resident = hardware.processor_shared_bytes // (size + _RESERVED_BYTES)
         spare = _spare_registers(kind, tiling, variant)
+        if access is not Access.DIRECT:
+            spare -= _ACCESS_REGISTERS[access.value]
         if function == "sparse_attention":
             spare -= _GATHER_REGISTERS
         if spare < 0 or resident < blocks or size > hardware.block_shared_bytes:
@@ -142,6 +165,7 @@ def choose_kernel(
         tiling = tiling._replace(hold=_can_hold(kind, tiling, spare))
         arguments = ", ".join(str(x).lower() for x in (*tiling, size))
         flag = "" if variant is None else f", {variant.value}"
+        flag += "" if access is Access.DIRECT else f", {access.value}"
         kernel = Kernel(file, f"{function}<Tiling<{arguments}>{flag}>", size)
         # Even at 255 registers a thread, a multiprocessor holds eight warps.
         wave_blocks = hardware.processors * min(resident, 8 // tiling.warps)
@@ -214,7 +238,7 @@ def _round_up(dim: int) -> int:
     return next((width for width in _WIDTHS if width >= dim), ceil_div(dim, 64) * 64)
 
 
-def _shared_bytes(kind: Pass, tiling: Tiling) -> int:
+def _shared_bytes(kind: Pass, tiling: Tiling, access: Access) -> int:
     """Bound a kernel's shared memory. The kernel fails to compile if it is more."""
     item = _ITEM_BYTES[tiling.element]
     acc_item = max(item, 4)
@@ -228,6 +252,15 @@ def _shared_bytes(kind: Pass, tiling: Tiling) -> int:
         "dbias": 2 * ((rows + step) * (q_row + v_row) + rows * row_stats),
         "indexer": (rows + 2 * step) * q_row + INDEXER_RUN_COLUMNS * acc_item,
     }[kind]
+    if access in (Access.PAGED, Access.SCALED):  # the keys' places
+        size += 4 * step * 8 if kind == "forward" else rows * (8 + acc_item)
+    if access is Access.SCALED:
+        widths = tiling.width, tiling.value_width
+        k_bytes, v_bytes = (ceil_div(x, 64) * 64 + 16 for x in widths)
+        if kind == "forward":  # Bytes and scales take the second buffers' room.
+            size += step * (k_bytes + v_bytes + 2 * acc_item - q_row - v_row)
+        else:
+            size += rows * k_bytes
     if tiling.wide:
         size += (rows + step) * (_OVERFLOW_WIDTH * item + 16)
     staging = 8 * tiling.warps * (max(tiling.width, tiling.value_width) + 8) * acc_item

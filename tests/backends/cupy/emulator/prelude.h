@@ -41,6 +41,15 @@ inline float __uint_as_float(unsigned bits) {
   return x;
 }
 
+// Each digit of `selector` picks one of the eight bytes of `low` and `high`.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = low | static_cast<unsigned long long>(high) << 32;
+  const auto pick = [&](int i) {
+    return unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  };
+  return pick(0) | pick(1) | pick(2) | pick(3);
+}
+
 inline int atomicAdd(int* address, int amount) { return (*address += amount) - amount; }
 
 namespace simt {
