@@ -19,7 +19,12 @@ from typing import Any
 ROOT = Path(__file__).parents[2]
 
 _KERNEL_TESTS = "tests/backends/cupy/test_kernels.py"
+_CACHE_TESTS = (
+    "tests/backends/cupy/test_caches.py",
+    "tests/backends/cupy/test_packing.py",
+)
 _LAUNCH_TESTS = (
+    *_CACHE_TESTS,
     "tests/backends/cupy/test_index_arrays.py",
     "tests/backends/cupy/test_prepared.py",
     "tests/backends/cupy/test_training.py",
@@ -88,7 +93,8 @@ def sanitizer(seconds: float) -> dict[str, Any]:
     program = shutil.which(name) or shutil.which(name, path=toolkit)
     if program is None:
         return {name: {"status": None, "seconds": 0, "output": "not installed"}}
-    tests = (*_PYTEST, _existing(_KERNEL_TESTS), "-k", _SMALL)
+    files = map(_existing, (_KERNEL_TESTS, *_CACHE_TESTS))
+    tests = (*_PYTEST, *files, "-k", _SMALL)
     commands = {x: [program, "--tool", x, *_SANITIZER_OPTIONS, *tests] for x in _TOOLS}
     # Without the pool, each array is an allocation whose bounds the tool knows.
     return _run_all(commands, seconds, PORTAKERN_TEST_NO_POOL="1")

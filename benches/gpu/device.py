@@ -19,7 +19,8 @@ class CudaDevice:
     def put(self, array: Array) -> Any:
         """Copy an array, keeping the order of its axes in memory."""
         order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-        placed = cupy.asarray(array.transpose(order))
+        bits = array.transpose(order).view(f"u{array.itemsize}")
+        placed = cupy.asarray(bits).view(array.dtype)  # It takes float8 only as a view.
         return placed.transpose([order.index(axis) for axis in range(array.ndim)])
 
     def seconds(self, call: Callable[[], object]) -> float:

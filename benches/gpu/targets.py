@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from benches.gpu import peers
+from benches.gpu.caches import Storage
 from benches.gpu.peers import EFFICIENT, FLASH, FORMULA
 from benches.harness.checking import WrongResultError, check
 from benches.harness.timing import Timing
@@ -20,6 +21,7 @@ from benches.harness.workload import ROTATIONS, Array, Workload
 OURS, COPY = "portakern", "copy"
 _PEER_LENIENCY = 4  # Peers may round between steps.
 _ROUNDS = 7
+_MOVED = ("q", "k", "v", "k_scale", "v_scale")
 
 
 class Case(NamedTuple):
@@ -27,6 +29,7 @@ class Case(NamedTuple):
     work: Workload
     rival: str  # a peer, or COPY for a copy that moves as many bytes
     target: float | None  # the rival's time over ours
+    storage: Storage = Storage()  # of our k and v; peers get them contiguous
 
 
 class Device(Protocol):
@@ -42,6 +45,7 @@ class Device(Protocol):
 _attention = partial(Workload, "attention")
 _backward = partial(Workload, "attention_backward")
 _HALF = "bfloat16"
+_STEPS = _attention(16, 32, 8, 1, 8192, 128, _HALF)
 
 # Each moves more than the L2 cache holds, or computes for longer than Python takes.
 CASES = [
@@ -58,8 +62,12 @@ CASES = [
         COPY,
         0.8,
     ),
-    Case("decode, batched", _attention(16, 32, 8, 1, 8192, 128, _HALF), COPY, 0.7),
+    Case("decode, batched", _STEPS, COPY, 0.7),
     Case("decode, long", _attention(1, 32, 8, 1, 131072, 128, _HALF), COPY, 0.7),
+    Case("decode, paged", _STEPS, COPY, 0.7, Storage(16)),
+    Case("decode, paged and packed", _STEPS, COPY, 0.7, Storage(16, packed=True)),
+    Case("decode, int8", _STEPS, COPY, None, Storage(eight_bits="int8")),
+    Case("decode, paged float8", _STEPS, COPY, None, Storage(16, "float8_e4m3fn")),
     Case("decode, short", _attention(1, 32, 8, 1, 1024, 128, _HALF), FLASH, None),
     Case("encoder", _attention(8, 16, 16, 2048, 2048, 64, "float16"), FLASH, 1),
     Case("causal", _attention(2, 32, 8, 4096, 4096, 128, _HALF, causal=True), FLASH, 1),
@@ -115,19 +123,23 @@ def race_all(cases: Sequence[Case], device: Device, path: Path) -> None:
 
 def race(case: Case, device: Device) -> dict[str, Any]:
     work = case.work
-    inputs = work.make_inputs()
-    tensors = peers.to_torch(inputs, device.torch_name)
+    inputs, plain = case.storage.store(work.make_inputs())
+    tensors = peers.to_torch(plain, device.torch_name)
     expected = peers.reference(work, tensors)
-    ours = work.bind({name: device.put(x) for name, x in inputs.items()}, "cupy")
+    placed = {name: device.put(x) for name, x in inputs.items()}
+    if "key_range" in placed:
+        placed["key_range"] = tuple(placed["key_range"])
+    ours = work.bind(placed, "cupy")
     results = ours()
     results = results if isinstance(results, tuple) else (results,)
-    check(OURS, work, [work.in_layout(x.get()) for x in results], expected)
+    on_host = (case.storage.unpack(work.in_layout(x.get())) for x in results)
+    check(OURS, work, list(on_host), expected)
 
     calls, notes = _checked_peers(work, tensors, expected)
     calls[OURS] = ours
     if case.rival == COPY:
         # A copy reads and writes, as RoPE does. Decode only reads.
-        size = sum(inputs[name].nbytes for name in "qkv" if name in inputs)
+        size = sum(inputs[name].nbytes for name in _MOVED if name in inputs)
         size //= 1 if work.operation in ROTATIONS else 2
         source = tensors["q"].new_zeros(size // tensors["q"].element_size())
         calls[COPY] = partial(source.clone().copy_, source)

@@ -18,11 +18,11 @@ DEVICE bool follow_plan(const AttentionJob& job, ForwardBlock& block, Span& rows
   block.kv_head = peel(index, job.forward.shape.kv_heads);
   block.batch = peel(index, job.batch);
   TilePlan& plan = TilePlan::of(job.plans, block.batch);
-  block.splits = plan.splits;
-  block.split = peel(index, plan.splits);
-  const int tile = plan.tiles - 1 - int(index);
+  block.splits = uniform(plan.splits);
+  block.split = peel(index, block.splits);
+  const int tile = uniform(plan.tiles) - 1 - int(index);
   if (tile < 0) return false;
-  rows = {plan.bounds()[tile], plan.bounds()[tile + 1]};
+  rows = uniform({plan.bounds()[tile], plan.bounds()[tile + 1]});
   return true;
 }
 
@@ -33,8 +33,10 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys, kAccess>>();
   const ForwardJob& forward = job.forward;
   ForwardBlock block(forward);
-  Span rows = {block.row_tile * Tiles::kRows, forward.shape.q_len * forward.shape.group};
-  if (kAccess >= kPacked && job.plans.data && !follow_plan(job, block, rows)) return;
+  Span rows = {block.row_tile * Tiles::kRows,
+               forward.shape.q_len * forward.shape.group};
+  const bool planned = kAccess == kPacked || (kAccess > kPacked && job.plans.data);
+  if (planned && !follow_plan(job, block, rows)) return;
   const QueryRows queries = {block.batch, block.kv_head, forward.shape.group, rows};
   const Keys keys(job.scoring, queries, shared.keys);
   attend<Tiles>(forward, job.cache, block, queries, keys, shared);

@@ -44,12 +44,14 @@ struct Cache {
 
   // Whatever `key` is and the table holds, a place that is present lies in the pool.
   DEVICE Place locate(int batch, int64 key, int kv_len) const {
-    if (key < 0 || key >= kv_len) return {key < 0 ? Place::kHidden : Place::kOutside, 0};
+    if (key < 0) return {Place::kHidden, 0};
+    if (key >= kv_len) return {Place::kOutside, 0};
     if (!table.data) return {batch, int(key)};
     unsigned entry = key;
     const int row = peel(entry, page_size);
     const int64 page = read_integer(table, table.row(batch, 0, entry));
-    return {page < 0 ? Place::kHidden : page >= pages ? Place::kOutside : int(page), row};
+    if (page < 0) return {Place::kHidden, 0};
+    return {page >= pages ? Place::kOutside : int(page), row};
   }
 
   // What a key's products with q are multiplied by.

@@ -19,7 +19,8 @@ DEVICE unsigned decode_pair(unsigned word) {
     const unsigned high_bytes = __byte_perm(word, 0, kPair ? 0x3424 : 0x1404);
     const unsigned size = high_bytes >> 1 & 0x3f803f80u;
     const unsigned nan = (size + 0x00800080u) & 0x40004000u;  // Only all ones carry.
-    pair = __hmul2(halves((high_bytes & 0x80008000u) | size | nan), halves(0x5c005c00u));
+    const unsigned sign = high_bytes & 0x80008000u;
+    pair = __hmul2(halves(sign | size | nan), halves(0x5c005c00u));
   }
   return reinterpret_cast<const unsigned&>(pair);
 }
@@ -47,10 +48,7 @@ DEVICE void store_decoded(T* target, const Bytes& bytes) {
       }
     }
   }
-#pragma unroll
-  for (int i = 0; i < int(sizeof(T)); ++i) {
-    store(reinterpret_cast<Bytes*>(target) + i, reinterpret_cast<const Bytes*>(&run)[i]);
-  }
+  store(target, run);
 }
 
 // Fills a tile from bytes_at(row, column). Neighbouring threads take neighbouring rows,

@@ -84,9 +84,8 @@ DEVICE void attend(const ForwardJob& job, const Cache& cache, const ForwardBlock
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
   const Shape& shape = job.shape;
   const Span span = part_of(keys.span(), block.split, block.splits, kStep);
-  const int first_column = block.slice * Tiles::kValueWidth;
-  const StreamSource source = {job.k,       job.v,         cache,        shape,
-                               block.batch, block.kv_head, first_column, span};
+  const StreamSource source = {job.k,       job.v,         cache,       shape,
+                               block.batch, block.kv_head, block.slice, span};
   KeyStream<Tiles, Keys, kAccess> stream(source, keys, shared.stream);
   load_tile<kThreads>(shared.q, job.q, 0, shape.head_dim, queries);
   stream.start();
@@ -99,7 +98,7 @@ DEVICE void attend(const ForwardJob& job, const Cache& cache, const ForwardBlock
   const auto destination = [&]() -> Destination<QueryRows> {
     QueryRows rows = queries;
     rows.batch = block.batch * job.splits + block.split;
-    return {job.out, first_column, shape.value_dim, rows};
+    return {job.out, block.slice * Tiles::kValueWidth, shape.value_dim, rows};
   };
   // A packed decoding step has rows for one warp. The others only fetch.
   const bool has_rows = kAccess == kDirect || Tiles::kWarps == 1 ||

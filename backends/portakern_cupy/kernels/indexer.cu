@@ -103,7 +103,8 @@ struct ResidentKeys<Tiles, kAccess, true> {
 
   DEVICE void fetch(const ScoreJob& job, const TokenRows& keys) {
     const int r = threadIdx.x, key = keys.tokens.start + r;
-    if (r < Tiles::kRows) places[r] = job.cache.locate(keys.batch, key, keys.tokens.stop);
+    if (r < Tiles::kRows)
+      places[r] = job.cache.locate(keys.batch, key, keys.tokens.stop);
     __syncthreads();
     if constexpr (kAccess == kScaled) {
       load_tile<Tiles::kThreads>(bytes, job.k, 0, job.head_dim, rows(keys));

@@ -25,11 +25,10 @@ struct alignas(8) Span {
 constexpr int kLongest = 1 << 30;
 DEVICE Span nothing() { return {kLongest, 0}; }
 
-// For a span that all lanes share. A broadcast proves that to the compiler, which then
+// For a value that all lanes share. A broadcast proves that to the compiler, which then
 // keeps loops over it, and their addresses, out of the threads' scarce registers.
-DEVICE Span uniform(Span span) {
-  return {__shfl_sync(kAllLanes, span.start, 0), __shfl_sync(kAllLanes, span.stop, 0)};
-}
+DEVICE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+DEVICE Span uniform(Span span) { return {uniform(span.start), uniform(span.stop)}; }
 
 DEVICE Span join_lanes(Span span) {
   return uniform({min_lanes(span.start), max_lanes(span.stop)});

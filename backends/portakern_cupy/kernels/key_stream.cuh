@@ -4,18 +4,18 @@
 #include "cache.cuh"
 #include "queries.cuh"
 
-// What a block streams: the columns of v from `first_column` on, and all of k.
+// What a block streams: all of k, and one slice of the columns of v.
 struct StreamSource {
   const Tensor &k, &v;
   const Cache& cache;
   const Shape& shape;
-  int batch, kv_head, first_column;
+  int batch, kv_head, slice;
   Span span;
 
   template <int kThreads, class KeyTile, class ValueTile, class RowAt>
   DEVICE void fetch(KeyTile& keys, ValueTile& values, RowAt rows) const {
     load_tile<kThreads>(keys, k, 0, shape.head_dim, rows);
-    load_tile<kThreads>(values, v, first_column, shape.value_dim, rows);
+    load_tile<kThreads>(values, v, slice * ValueTile::kWidth, shape.value_dim, rows);
   }
 };
 
@@ -85,7 +85,7 @@ DEVICE void keep_rows(ScaledValues<Tiles>& values, uint64 kept) {
 }
 
 // The same for a cache. Each key is located once, two steps ahead, so that copies never
-// wait for the table. Bytes arrive in tiles of their own, and are decoded between steps.
+// wait for the table. Bytes have tiles of their own, and are decoded between steps.
 template <class Tiles, class Keys, Access kAccess>
 class CacheStream {
   using S = Acc<typename Tiles::Element>;
@@ -99,11 +99,15 @@ class CacheStream {
     ScaledValues<Tiles> v;
     alignas(16) S k_factors[kStep];
   };
+  struct Located {
+    Place places[kStep];
+    int warp_found_absent[4];  // It spares most tiles a look at each place.
+  };
   using Buffered = typename DirectStream<Tiles, Keys>::Shared;
 
  public:
   struct Shared : Choice<kAccess == kScaled, Decoded, Buffered>::Type {
-    Place places[4][kStep];  // Three are in use at a time.
+    Located located[4];  // Three are in use at a time.
   };
 
   struct Holes {
@@ -164,13 +168,11 @@ class CacheStream {
 
   template <class Logits>
   DEVICE Holes finish_products(Logits& logits) const {
-    bool absent = false;
-#pragma unroll
-    for (int r = 0; r < kStep; r += kWarpSize)
-      absent |= !places(0)[min(r + lane_id(), kStep - 1)].present();
-    absent = __any_sync(kAllLanes, absent);
+    const bool absent =
+        __any_sync(kAllLanes, located(0).warp_found_absent[lane_id() % Tiles::kWarps]);
     if constexpr (kAccess == kScaled) {
-      logits.for_each([&](int, int c, S& x) { x *= shared_.k_factors[logits.column(c)]; });
+      logits.for_each(
+          [&](int, int c, S& x) { x *= shared_.k_factors[logits.column(c)]; });
     } else if (absent) {
       logits.for_each([&](int, int c, S& x) {
         x *= source_.cache.key_factor<kAccess, S>(places(0)[logits.column(c)], 0);
@@ -180,7 +182,10 @@ class CacheStream {
   }
 
  private:
-  DEVICE Place* places(int ahead) const { return shared_.places[(turn_ + ahead) & 3]; }
+  DEVICE Located& located(int ahead) const {
+    return shared_.located[(turn_ + ahead) & 3];
+  }
+  DEVICE Place* places(int ahead) const { return located(ahead).places; }
 
   template <class Buffers>
   DEVICE auto& current(Buffers& buffers) const {
@@ -202,10 +207,16 @@ class CacheStream {
   }
 
   DEVICE void locate(int first, int ahead) const {
+    static_assert(Tiles::kWarps <= 4);
+    bool absent = false;
     for_own_keys([&](int, int r) {
       const int64 key = first + r < source_.span.stop ? keys_.key_in(first + r) : -1;
-      places(ahead)[r] = source_.cache.locate(source_.batch, key, source_.shape.kv_len);
+      const Place place =
+          source_.cache.locate(source_.batch, key, source_.shape.kv_len);
+      places(ahead)[r] = place, absent |= !place.present();
     });
+    absent = __any_sync(kAllLanes, absent);
+    if (lane_id() == 0) located(ahead).warp_found_absent[warp_id()] = absent;
   }
 
   const StreamSource& source_;
@@ -215,5 +226,6 @@ class CacheStream {
 };
 
 template <class Tiles, class Keys, Access kAccess>
-using KeyStream = typename Choice<(kAccess >= kPaged), CacheStream<Tiles, Keys, kAccess>,
-                                  DirectStream<Tiles, Keys>>::Type;
+using KeyStream =
+    typename Choice<(kAccess >= kPaged), CacheStream<Tiles, Keys, kAccess>,
+                    DirectStream<Tiles, Keys>>::Type;

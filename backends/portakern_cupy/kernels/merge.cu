@@ -20,7 +20,8 @@ __global__ void merge_splits(const __grid_constant__ MergeJob job) {
   const int strip = peel(index, ceil_div(job.value_dim, kQuad * kRun));
   const int token = peel(index, job.q_len), head = peel(index, job.heads);
   const int64 batch = index, first_part = batch * job.splits;
-  const int splits = job.plans.data ? TilePlan::of(job.plans, batch).splits : job.splits;
+  const int splits =
+      job.plans.data ? TilePlan::of(job.plans, batch).splits : job.splits;
   const int lane = lane_id(), column = (strip * kQuad + lane % kQuad) * kRun;
   const auto softmax_of = [&](int split) {
     return load<PartialSoftmax<S>>(job.softmaxes.row(first_part + split, head, token));

@@ -100,8 +100,9 @@ class RangedKeys {
       // Shifting the range once for each row leaves a constant to compare with.
       const Span keys = shared_.keys_of_row[row];
       const Span offsets = {keys.start - lane_first, keys.stop - lane_first};
+      const bool in_range = offsets.has(offset) && !holes.has(Logits::column(c));
       return {queries_.batch, queries_.head(row), queries_.token(row),
-              lane_first + offset, offsets.has(offset) && !holes.has(Logits::column(c))};
+              lane_first + offset, in_range};
     };
   }
 

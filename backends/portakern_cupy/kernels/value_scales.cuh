@@ -26,7 +26,8 @@ class ValueScales {
   template <class Weights, class Values, class Sums>
   DEVICE void apply(Weights& weights, const Values& values, Sums& sums) {
     if constexpr (kAccess == kScaled) {
-      weights.for_each([&](int, int c, S& x) { x *= values.scales[weights.column(c)]; });
+      weights.for_each(
+          [&](int, int c, S& x) { x *= values.scales[weights.column(c)]; });
     }
     if constexpr (kHasUnits) {
 #pragma unroll
@@ -45,7 +46,9 @@ class ValueScales {
 
   template <class Sums>
   DEVICE void finish(Sums& sums) const {
-    if constexpr (kHasUnits) sums.for_each([&](int r, int, S& x) { x *= units_.at[r][0]; });
+    if constexpr (kHasUnits) {
+      sums.for_each([&](int r, int, S& x) { x *= units_.at[r][0]; });
+    }
   }
 
  private:

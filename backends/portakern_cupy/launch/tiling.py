@@ -41,7 +41,7 @@ _RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 # the bytes in an element. These are the most at which ptxas does not spill.
 _ACCUMULATOR_REGISTERS = {2: 200, 4: 176, 8: 176}
 _GATHER_REGISTERS = 16  # for the addresses of listed keys
-_ACCESS_REGISTERS = {"kPacked": 0, "kPaged": 0, "kScaled": 0}
+_PLACE_REGISTERS = 24  # for those of keys in a cache
 
 # (warps, rows for each warp, streamed rows), best first.
 _TILES = (
@@ -156,8 +156,10 @@ def choose_kernel(
         size = _shared_bytes(kind, tiling, access)
         resident = hardware.processor_shared_bytes // (size + _RESERVED_BYTES)
         spare = _spare_registers(kind, tiling, variant)
-        if access is not Access.DIRECT:
-            spare -= _ACCESS_REGISTERS[access.value]
+        if access in (Access.PAGED, Access.SCALED):
+            spare -= _PLACE_REGISTERS
+        if access is Access.SCALED:  # Each of a lane's columns has two scales.
+            spare -= tiling.step // 2
         if function == "sparse_attention":
             spare -= _GATHER_REGISTERS
         if spare < 0 or resident < blocks or size > hardware.block_shared_bytes:
@@ -253,7 +255,7 @@ def _shared_bytes(kind: Pass, tiling: Tiling, access: Access) -> int:
         "indexer": (rows + 2 * step) * q_row + INDEXER_RUN_COLUMNS * acc_item,
     }[kind]
     if access in (Access.PAGED, Access.SCALED):  # the keys' places
-        size += 4 * step * 8 if kind == "forward" else rows * (8 + acc_item)
+        size += 4 * (step * 8 + 16) if kind == "forward" else rows * (8 + acc_item)
     if access is Access.SCALED:
         widths = tiling.width, tiling.value_width
         k_bytes, v_bytes = (ceil_div(x, 64) * 64 + 16 for x in widths)

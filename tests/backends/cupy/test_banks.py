@@ -5,7 +5,7 @@ import pytest
 
 import portakern as pk
 from tests.backends.cupy.emulator import KernelFaultError, build, emulate
-from tests.support import cases
+from tests.support import caches, cases
 from tests.support.cases import Shape
 from tests.support.checks import (
     check_attention,
@@ -60,6 +60,16 @@ def test_the_indexer_and_sparse_attention(watched, rng):
     shape = Shape((1,), 4, 1, 5, 70, 64)
     indices, _ = check_indexer(watched, *cases.indexer_inputs(rng, shape, "float16"), 9)
     check_sparse(watched, *cases.qkv(rng, shape, "float16"), indices)
+
+
+def test_pages_of_8_bits(watched, rng):
+    shape = SHAPE._replace(q_len=20, dim=96)
+    cache = caches.paged(rng, shape, 7, "int8", whole=True, holes=0.2)
+    k, v, options = cache.arguments()
+    q, _, weights = cases.indexer_inputs(rng, shape, "float16")
+    check_attention(watched, q, k, v, mask=np.arange(70) % 3 > 0, **options)
+    del options["v_scale"]
+    check_indexer(watched, q, k, weights, 9, **options)
 
 
 def test_a_half_cache_widened_to_float32(watched, rng):

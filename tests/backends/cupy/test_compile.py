@@ -13,7 +13,7 @@ import portakern as pk
 from portakern._contract import lse
 from portakern._contract.key_range import FAR, Band
 from portakern_cupy import jobs
-from portakern_cupy.launch import indexer, rope, tiling
+from portakern_cupy.launch import indexer, packing, rope, tiling
 from portakern_cupy.runtime import source
 from tests.backends.cupy import toolkit
 from tests.backends.cupy.emulator import GPUS, emulate
@@ -59,6 +59,20 @@ def selection(new, dim, dtype):
     pk.sparse_attention(q, k, k, indices, backend="cupy")
 
 
+def serving(new, dim, dtype, stored=None, q_len=2048):
+    """Packed requests on pages. One kernel decodes both types of 8 bits."""
+    q, k = new((32, q_len, dim), dtype), new((512, 8, 16, dim), stored or dtype)
+    keys = {"block_table": new((512,), np.int32), "k_scale": stored and 1.0}
+    keys["key_range"] = new((q_len,), np.int32), None
+    pk.attention(q, k, k, v_scale=keys["k_scale"], backend="cupy", **keys)
+    return q, k, keys
+
+
+def float8_steps(new, dim, dtype):
+    q, k, keys = serving(new, dim, dtype, ml_dtypes.float8_e4m3fn, q_len=2)
+    pk.lightning_indexer(q, k, q[..., 0], 64, backend="cupy", **keys)
+
+
 def rotation(new, dim, dtype):
     x, table = new((1, 8, 64, dim), dtype), new((64, dim // 2), np.float32)
     weight = new((dim,), dtype)
@@ -78,6 +92,9 @@ COMMON = [
 ]
 CASES = [
     *((gpu, *case) for gpu in ("H100", "A100") for case in COMMON),
+    ("H100", float8_steps, 128, np.float16),
+    ("A100", serving, 128, BFLOAT16),
+    ("T4", float8_steps, 32, BFLOAT16),
     ("H100", learnt_bias, 128, BFLOAT16),
     ("A100", learnt_bias, 64, np.float16),
     ("H100", training, 128, np.float32),
@@ -163,13 +180,14 @@ def claims_of_the_host():
             yield f"__INTADDR__(&(({name}*)0)->{field}) == {offset}"
         yield f"sizeof({name}) == {ctypes.sizeof(struct)}"
     for dtype, code in jobs.DTYPE_CODES.items():
-        yield f"k{dtype.capitalize()} == {code}"
+        yield f"k{dtype.partition('_')[0].capitalize()} == {code}"
     yield f"kRunColumns == {tiling.INDEXER_RUN_COLUMNS}"
     yield f"kCoarse == {lse.COARSE}"
     for dtype, agreement in lse.AGREEMENT.items():
         yield f"kAgreement<{dtype}> == {agreement.hex()}"
     yield f"kFar == {FAR}"
     yield f"kRoundKeys == {indexer._ROUND_KEYS}"
+    yield f"sizeof(TilePlan) == {4 * packing._HEADER}"
     yield f"kBatchHeads == {rope._BATCH_HEADS}"
 
 

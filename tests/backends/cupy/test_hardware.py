@@ -36,6 +36,14 @@ def every_operation(x):
     with x.device:
         starts = x[:, 0, :1, 0].astype(np.int32)
         bias, seed = x[:1, :, None, :, 0].astype(np.float32) - 1e9, abs(starts[0])
+        pool, table_row = (
+            (x * 30).astype(np.int8),
+            (x[0, 0, :2, 0] > 0).astype(np.int32),
+        )
+        firsts = (x[0, 0, :, 0] > 0).astype(np.int32) * 300
+        lasts = firsts + 290
+    paged = {"block_table": table_row, "k_scale": x[..., 0], "backend": "cupy"}
+    packed = paged | {"v_scale": 0.1, "key_range": (firsts, lasts)}
     out, lse = pk.attention(x, x, x, causal=True, return_lse=True, backend="cupy")
     indices = pk.lightning_indexer(x, x, x[..., 0], 16, backend="cupy")
     training = {  # Its lse is coarse, and its seed on the device.
@@ -51,6 +59,8 @@ def every_operation(x):
         pk.attention(x[:, :, :1], x, x, key_range=(starts, stops), backend="cupy"),
         *pk.attention_backward(x, x, x, x, out, lse, causal=True, backend="cupy"),
         pk.sparse_attention(x, x, x, indices, backend="cupy"),
+        pk.attention(x[0], pool, pool, **packed),
+        pk.lightning_indexer(x[0], pool, x[0, ..., 0], 16, **paged),
         *pk.qk_norm_rope(x, x, weight, weight, table, table, backend="cupy"),
     )
 
@@ -155,6 +165,53 @@ def test_arrays_on_another_device(cupy, x):
     assert {result.device.id for result in results} == {1}
     assert cupy.cuda.Device().id == 0
     assert_all_equal(results, expected)
+
+
+def test_a_captured_step_follows_its_table_and_ranges(cupy, x):
+    """Its workspace is back in CuPy's pool, so nothing may allocate before it runs."""
+    q, table = x[0, :, :2], cupy.asarray([0, 1], np.int32)
+    bounds = cupy.asarray([[0, 300], [100, 400]], np.int32)
+    later = cupy.asarray([[0, 300], [290, 555]], np.int32)
+    step = partial(pk.attention, q, x, x, backend="cupy")
+    expected = step(block_table=table[::-1], key_range=tuple(later))
+    out, moved = cupy.zeros_like(expected), table[::-1].copy()
+    step = partial(step, block_table=table, key_range=tuple(bounds), out=out)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        step()
+        stream.begin_capture()
+        step()
+        graph = stream.end_capture()
+        table[...], bounds[...] = moved, later
+        graph.launch(stream)
+        stream.synchronize()
+    assert_all_equal([out], [expected])
+
+
+def test_a_page_more_than_4_gb_into_its_pool(cupy, x):
+    if cupy.cuda.Device().mem_info[0] < 6 * 2**30:
+        pytest.skip("needs 6 GB of free memory")
+    q, one = x[0, :, :1], x[:1]
+    pool = cupy.empty((2**32 // one.nbytes + 2, *one.shape[1:]), one.dtype)
+    pool[-1:] = one
+    far, near = (
+        pk.attention(q, k, k, block_table=[len(k) - 1], backend="cupy")
+        for k in (pool, one)
+    )
+    assert_all_equal([far], [near])
+    del pool
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+def test_float8_tensors_are_lent():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch for CUDA")
+    q, k = torch.randn(2, 4, 64, 32, device="cuda")
+    k = k.to(torch.float8_e4m3fn)
+    out = pk.attention(q, k, k, k_scale=1.0, v_scale=1.0, backend="cupy")
+    torch.testing.assert_close(out, pk.attention(q, k.float(), k.float()))
 
 
 def test_more_than_2_to_the_31_elements(cupy, x):

@@ -28,9 +28,9 @@ class Rehearsal:
 def test_each_race_in_miniature(case):
     """It raises unless portakern agrees with the float64 formula."""
     work = case.work
-    length = 1 if work.q_len == 1 else 40
+    length = 1 if work.q_len == 1 else 48
     small = replace(work, batch=2, q_heads=2 * work.group, kv_heads=2, dim=32)
-    small = replace(small, q_len=length, kv_len=40, top_k=min(work.top_k, 30))
+    small = replace(small, q_len=length, kv_len=48, top_k=min(work.top_k, 30))
     with emulate() as machine:
         row = targets.race(case._replace(work=small), Rehearsal(machine))
     # PyTorch has these two only on a GPU.

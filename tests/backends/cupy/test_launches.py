@@ -131,12 +131,18 @@ def test_q_and_k_share_one_launch_in_place(h100):
 @pytest.mark.parametrize("element", FLOATS)
 def test_every_head_size_has_tiles(gpu, element):
     hardware, dims = GPUS[gpu], (1, 33, 72, 100, 128, 160, 256, 257, 576, 577, 5000)
-    for function, pair, rows, variant in itertools.product(
-        tiling._KERNELS, itertools.product(dims, dims), (16, 64, 128), tiling.Variant
+    kinds = [(x, tiling.Access.DIRECT) for x in tiling.Variant]
+    kinds += [(tiling.Variant.TRAINING, x) for x in tiling.Access]
+    for function, pair, rows, (variant, access) in itertools.product(
+        tiling._KERNELS, itertools.product(dims, dims), (16, 64, 128), set(kinds)
     ):
+        if function.startswith("attention_") and access is not tiling.Access.DIRECT:
+            continue  # The backward pass takes no cache.
         if function == "attention_dbias":  # It takes any head in pieces.
             pair = (tiling.BIAS_GRADIENT_WIDTH,) * 2
-        chosen = tiling.choose_kernel(hardware, function, element, pair, rows, variant)
+        chosen = tiling.choose_kernel(
+            hardware, function, element, pair, rows, variant, access
+        )
         assert chosen.kernel.shared_bytes <= hardware.block_shared_bytes
         assert chosen.wave_blocks >= hardware.processors
 

@@ -36,24 +36,25 @@ def expected():
 
 
 LAST_STEP = """
-    add_weighted_rows(sums, logits, shared.v[stage]);
-    if (long_sum.step()) {
-      long_sum.save(sums, destination(), softmax.rescale());
-      softmax.save();
-    }"""
+    add_weighted_rows(sums, logits, {});
+  }}
+  if (long_sum.step()) {{
+    long_sum.save(sums, destination(), softmax.rescale());
+    softmax.save();
+  }}"""
 
 RACES = {
     "no barrier after a load": (
-        "fetch(span.start, 0); await_tiles();",
-        "fetch(span.start, 0); ptx::wait_for_copies();",
+        "span.start, 0); await_tiles();",
+        "span.start, 0); ptx::wait_for_copies();",
     ),
     "no barrier before a tile is overwritten": (
-        f"{LAST_STEP} await_tiles();",
-        f"await_tiles(); {LAST_STEP}",
+        LAST_STEP.format("stream.v()") + " stream.advance(first);",
+        "auto& v = stream.v(); stream.advance(first);" + LAST_STEP.format("v"),
     ),
     "no wait": (
-        "fetch(span.start, 0); await_tiles();",
-        "fetch(span.start, 0); __syncthreads();",
+        "span.start, 0); await_tiles();",
+        "span.start, 0); __syncthreads();",
     ),
     "no warp barrier": ("__syncwarp(); const Row row", "const Row row"),
     "shared memory never written": (
@@ -92,8 +93,8 @@ FAULTS = {
         "misaligned",
     ),
     "a warp that skips a barrier": (
-        f"{LAST_STEP} await_tiles();",
-        f"{LAST_STEP} if (warp_id()) await_tiles();",
+        "advance(int) { await_tiles();",
+        "advance(int) { if (warp_id()) await_tiles();",
         "different barriers|never waited",
     ),
     "a vote by part of a warp": (
