@@ -28,11 +28,11 @@ constexpr int kBatchHeads = 8;
 // between them or, beyond the last pair, two neighbouring runs. The host picks kRun so
 // that no run straddles the end of a head, of its rotated part or of that part's half.
 template <int kRun, bool kInterleaved>
-struct Place {
+struct LanePlace {
   int first_pair, column;
   bool second, rotated, present;
 
-  DEVICE Place(const RopeJob& job, int pass) {
+  DEVICE LanePlace(const RopeJob& job, int pass) {
     first_pair = (pass * kWarpSize + lane_id()) / 2 * kRun;
     second = lane_id() % 2;
     const bool halves = !kInterleaved && first_pair < job.pairs;
@@ -50,7 +50,7 @@ class Rotation {
 
   // A position outside the table reads row 0 and turns it into NaN.
   DEVICE Rotation(const RopeJob& job, int64 batch, int64 position,
-                  const Place<kRun, kInterleaved>& place)
+                  const LanePlace<kRun, kInterleaved>& place)
       : rotated_(place.rotated) {
     constexpr int kPairs = kWithinLane ? kRun / 2 : kRun;
     const bool inside = position >= 0 && position < job.table_rows;
@@ -98,7 +98,7 @@ template <class T, int kRun, bool kInterleaved, Norm kNorm>
 struct TokenHeads {
   using S = Acc<T>;
   using Values = Run<S, kRun>;
-  using Mine = Place<kRun, kInterleaved>;
+  using Mine = LanePlace<kRun, kInterleaved>;
   using Loads = Run<Packed<T, kRun>, kBatchHeads>;
   using PerHead = Run<S, kBatchHeads>;
 

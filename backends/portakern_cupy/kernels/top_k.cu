@@ -28,7 +28,7 @@ struct alignas(8) Rank {
     constexpr Bits kHole = ScoreBits<S>::kHole;
     const Bits bits = load<Bits>(scores + key), size = bits & ~kSign;
     const Bits ordered = bits & kSign ? kSign - size : kSign + size;
-    return {size >= kHole ? size > kHole : ordered, ~unsigned(key)};
+    return {bits == kHole ? 0 : size >= kHole ? 1 : ordered, ~unsigned(key)};
   }
 
   static DEVICE Rank lowest() { return {0, 0}; }
