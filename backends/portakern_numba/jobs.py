@@ -290,13 +290,14 @@ class IndexerJob(NamedTuple):
     scoring: Scoring
     band: Band
     weights: Array
-    workspace: Array  # (units, queries, kv_len)
+    workspace: Array  # (units, queries, a margin, the keys in range, and a margin)
     indices: Array
     scores: Array | None
     first_unit: int
     splits: int
     pitch: int
     queries_at_once: int
+    margin: int  # for the scores of a panel that is only partly in range
 
 
 class ScoreScratch(NamedTuple):

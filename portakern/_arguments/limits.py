@@ -32,7 +32,7 @@ _LONG_WORK = 47
 _LONGEST_SHARED = 2**31 - 1  # A plan may be run again with any kv_len up to this.
 # Smaller sizes take about as long as these.
 _FEWEST_ROWS, _FEWEST_KEYS, _FEWEST_CHANNELS = 8, 64, 64
-_TILE_QUERIES = 256  # Kernels walk all the keys between their ranges.
+_TILE_QUERIES = 256  # Kernels may walk all the keys between their ranges.
 
 
 def check_size(name: str, what: str, size: Any, limit: int, cure: str = "") -> None:

@@ -191,6 +191,16 @@ def test_a_visible_nan_shows(target, rng, shape, name):
     assert is_nan.sum() == is_nan[0, 2:].size
 
 
+@either_kernel
+def test_an_infinite_scale_does_not_hide_its_key(target, rng, shape):
+    cache = caches.contiguous(rng, shape, "int8")
+    cache.k_scale[..., 5] = np.inf
+    k, v, options = cache.arguments()
+    assert np.isnan(
+        target.run(pk.attention, queries(rng, shape), k, v, **options)
+    ).all()
+
+
 @pytest.fixture
 def _unchecked():
     """As where reading the table would stall a device or a trace."""
@@ -207,6 +217,8 @@ def _unchecked():
 def test_an_entry_past_the_pool_is_never_followed(target, rng, shape, stored, past):
     """Queries that see its keys get NaN, and the indexer ranks those keys last."""
     cache = caches.paged(rng, shape, 8, stored, whole=True)
+    if stored == "float32":  # Whatever page 0 scores, it is not what is asked for.
+        cache.k[0, ..., 0], cache.block_table[cache.block_table == 0] = -np.inf, 1
     k, v, options = cache.arguments()
     table = cache.block_table.astype(np.int64)
     table[:2, 4], table[:, -1] = max(past, len(k)), -(2**63)
@@ -243,7 +255,7 @@ def test_an_entry_past_the_pool_is_never_followed(target, rng, shape, stored, pa
 @pytest.mark.parametrize(
     ("q_lens", "k_lens"),
     [
-        ([1, 1, 1], [70, 1, 33]),
+        ([1, 1, 1], [700, 1, 333]),
         ([1, 90, 1, 0, 2, 9, 1], [50, 130, 3, 20, 64, 9, 0]),
         ([1, 40, 1], [2300, 1200, 5]),  # with splits
         ([3] * 30, [3] * 30),

@@ -11,9 +11,8 @@ from portakern_numba.jobs import AttentionJob, AttentionScratch
 from portakern_numba.kernels.addends import read_addends, with_marks
 from portakern_numba.kernels.blocks import Block, Region, later_head, read_block
 from portakern_numba.kernels.key_range import share_of
-from portakern_numba.kernels.pages import Keys, is_even, list_stored
-from portakern_numba.kernels.rows import stage_rows
-from portakern_numba.kernels.scales import OF_K, OF_V, scale_columns, stage_8_bits
+from portakern_numba.kernels.pages import Keys, is_strided, list_stored
+from portakern_numba.kernels.scales import OF_K, OF_V, scale_columns, stage_stored
 from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.softmax import (
     begin_rows,
@@ -90,7 +89,7 @@ def _share_of_tile(
     block, first, count, chosen = tile
     first, stop = share_of(first, first + count, part, heads)
     size, count = (heads - 1) * head_stride + tensor.width * step, stop - first
-    if size == key_stride and is_even(tile, job.kv):
+    if size == key_stride and is_strided(tile, job.kv):
         count, size = min(count, 1), count * size
     list_stored(scratch.upcoming, tensor, job.kv, Keys(block, first, count, chosen))
     return upcoming_runs(scratch.upcoming, count, size)
@@ -105,8 +104,7 @@ def _multiply(
     list_stored(addresses, kv.k, kv, tile)
     if not job.in_place:
         copies = Matrix(scratch.keys, tiling.key_pitch)
-        if not stage_8_bits(False, copies, addresses, kv, scratch, tile, OF_K):
-            stage_rows(copies, kv.k, addresses, count)
+        stage_stored(copies, addresses, kv, scratch, tile, OF_K)
     for spare in range(count, count + -count % DOT_KEYS):
         addresses[spare] = addresses[0]
     depth = job.kv.k.width + -job.kv.k.width % lanes(scratch.keys)
@@ -137,8 +135,7 @@ def _gather(
     list_stored(addresses, kv.v, kv, tile)
     if not job.in_place:
         copies = Matrix(scratch.values, tiling.value_pitch)
-        if not stage_8_bits(False, copies, addresses, kv, scratch, tile, OF_V):
-            stage_rows(copies, kv.v, addresses, count)
+        stage_stored(copies, addresses, kv, scratch, tile, OF_V)
     scores = _rows_of(block, scratch.scores, tiling.tile_pitch)
     result = _rows_of(block, scratch.result, tiling.value_pitch)
     if to_logits(scores, job, scratch, region, addends, Matrix(scores.data, 0)):

@@ -3,6 +3,8 @@
 The sum over heads then runs down the columns, and needs no shuffles.
 """
 
+from typing import Any
+
 from portakern_numba.jobs import IndexerJob, ScoreScratch
 from portakern_numba.kernels.blocks import Block, list_rows, part_of
 from portakern_numba.kernels.key_range import (
@@ -14,7 +16,7 @@ from portakern_numba.kernels.key_range import (
 from portakern_numba.kernels.operands import operand, pack_columns, pack_rows
 from portakern_numba.kernels.pages import Keys, list_stored
 from portakern_numba.kernels.rows import locate, read_rows
-from portakern_numba.kernels.scales import OF_K, stage_8_bits
+from portakern_numba.kernels.scales import OF_K, stage_stored
 from portakern_numba.kernels.tile import (
     cut,
     panel_width,
@@ -47,18 +49,26 @@ def queries_of(job: IndexerJob, unit: int) -> Block:
     return Block(batch, kv_head, 1, index * size, min(size, q_len - index * size), 0)
 
 
+@inline
+def find_held_ranges(scratch: Any, job: IndexerJob, queries: Block) -> None:
+    """The ranges fit the workspace, even if another thread has since changed them."""
+    find_ranges(scratch, job, queries)
+    room = job.workspace.width - 2 * job.margin
+    for row in range(queries.rows):
+        scratch.stops[row] = min(scratch.stops[row], scratch.starts[row] + room)
+
+
 def score(job: IndexerJob, scratch: ScoreScratch, task: int) -> None:
     unit, split = divmod(task, job.splits)
     queries = queries_of(job, unit)
-    find_ranges(scratch, job, queries)
-    start, stop = seen_by_any(scratch, queries, 0, job.band.stop)
-    start, stop = share_of(start, stop, split, job.splits)
+    find_held_ranges(scratch, job, queries)
     row = 0
     while row < queries.rows:  # Packed sequences go one by one.
         sequence = part_of(queries, row, overlapping(scratch, row, queries.rows))
-        low, high = seen_by_any(scratch, sequence, start, stop)
-        if low < high:
-            _score_sequence(job, scratch, unit, sequence, low, high)
+        start, stop = seen_by_any(scratch, sequence, 0, job.band.stop)
+        start, stop = share_of(start, stop, split, job.splits)
+        if start < stop:
+            _score_sequence(job, scratch, unit, sequence, start, stop)
         row += sequence.rows
 
 
@@ -91,8 +101,7 @@ def _score_sequence(
         if cancelled(scratch):
             return
         key_count = run.length
-        if not stage_8_bits(False, staged, addresses, kv, scratch, run, OF_K):
-            read_rows(staged, kv.k, addresses, key_count, head_dim)
+        stage_stored(staged, addresses, kv, scratch, run, OF_K)
         transpose(keys, staged, key_count, head_dim)
         pack_rows(scratch, keys, head_dim, key_count)
         run = Keys(block, first + width, min(width, stop - first - width), run.chosen)
@@ -104,7 +113,11 @@ def _score_sequence(
             heads, packed = cut(rows, query * group, 0), operand(scratch, keys, 1.0)
             prefetching_product(products, heads, packed, shape, False, upcoming)
             for n in range(some.rows):
-                place = locate(job.workspace, unit, some.scratch_row + n, first)
+                row = some.scratch_row + n
+                column = first - scratch.starts[row]
+                if column <= -key_count or first >= scratch.stops[row]:
+                    continue
+                place = locate(job.workspace, unit, row, job.margin + column)
                 scores = doubled(rebase(keys.data, place))
                 factors = cut(weights, (query + n) * group, 0)
                 _sum_heads(

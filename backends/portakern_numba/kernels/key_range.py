@@ -66,13 +66,14 @@ def seen_by_all(scratch: Any, block: Block, first: int, last: int) -> tuple[int,
 
 @inline
 def overlapping(scratch: Any, row: int, rows: int) -> int:
-    """Count the rows from `row` on that each share a key with the one before."""
+    """Count the rows from `row` on that see no key, or one that the last did."""
     starts, stops, last = scratch.starts, scratch.stops, row
-    while last + 1 < rows and (
-        starts[last] < stops[last + 1] and starts[last + 1] < stops[last]
-    ):
-        last += 1
-    return last + 1 - row
+    for other in range(row + 1, rows):
+        if starts[other] < stops[other]:
+            if max(starts[last], starts[other]) >= min(stops[last], stops[other]):
+                return other - row
+            last = other
+    return rows - row
 
 
 @inline

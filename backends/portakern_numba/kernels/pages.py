@@ -31,7 +31,7 @@ def key_count(rows: int, kv: KeyValues) -> int:
 
 
 @inline
-def is_even(keys: Keys, kv: KeyValues) -> bool:
+def is_strided(keys: Keys, kv: KeyValues) -> bool:
     """Say whether each key is sure to lie one stride after the last."""
     return not address_of(keys.chosen) and key_count(1, kv) == 1
 

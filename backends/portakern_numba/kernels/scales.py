@@ -8,12 +8,19 @@ from typing import Any
 
 from portakern._contract.calls import KeyValues
 from portakern_numba.kernels.pages import Keys, list_stored
-from portakern_numba.kernels.rows import list_copies, read_8_bits, read_numbers
+from portakern_numba.kernels.rows import (
+    list_copies,
+    read_8_bits,
+    read_numbers,
+    stage_rows,
+)
 from portakern_numba.kernels.tile import cut, fill, scale
 from portakern_numba.simd import (
     Pointer,
     address_of,
     extra,
+    fma,
+    inline,
     lanes,
     load,
     routine,
@@ -22,6 +29,20 @@ from portakern_numba.simd import (
 from portakern_numba.simd.matrices import Matrix
 
 OF_K, OF_V = False, True
+
+
+@inline
+def stage_stored(
+    target: Matrix,
+    addresses: Pointer,
+    kv: KeyValues,
+    scratch: Any,
+    keys: Keys,
+    of_v: bool,
+) -> None:
+    """Widen and scale the listed rows of k or v, and list the copies in their place."""
+    if not stage_8_bits(False, target, addresses, kv, scratch, keys, of_v):
+        stage_rows(target, kv.v if of_v else kv.k, addresses, keys.length)
 
 
 @extra
@@ -34,7 +55,7 @@ def stage_8_bits(
     keys: Keys,
     of_v: bool,
 ) -> bool:
-    """Do as `stage_rows` does if the rows have 8 bits, and say whether they have."""
+    """Do that if the rows have 8 bits, and say whether they have."""
     if kv.k.itemsize != 1:
         return otherwise
     _stage(target, addresses, kv, scratch, keys, of_v)
@@ -76,7 +97,9 @@ def scale_columns(
             if addresses[key] == address_of(scratch.zeros):
                 scratch.scales[key] = 0.0
     for key in range(0, keys.length, lanes(terms.data)):
+        # Infinity becomes NaN, as in a sum of scaled channels. Else it could hide.
         scales = load(scratch.scales + key)
+        scales = fma(scales, 0.0, scales)
         for row in range(keys.block.rows):
             at = cut(terms, row, key).data
             store(at, load(at) * scales)

@@ -51,6 +51,7 @@ def to_logits(
     """
     _apply_softcap(scores, job, region, cap_gradients)
     _apply_alibi(scores, job, scratch, region)
+    _clear_marked(scores, job.kv, region, addends.marks)
     if addends.mask.effect == ADDS:
         _add_mask(
             scores, region, 0, region.keys, (addends.mask.values, job.tiling.mask_floor)
@@ -169,6 +170,18 @@ def _apply_bias(scores: Matrix, record: Any, region: Region, bias: Addend) -> No
 def _add_bias(scores: Vector, region: Region, row: int, key: int, given: Any) -> Vector:
     bias = _addend(given, region, row, key)
     return select((scores == -inf) | (bias == -inf), -inf, scores + bias)
+
+
+@extra
+def _clear_marked(scores: Matrix, kv: Any, region: Region, marks: Addend) -> None:
+    """What stood in for a bad page must not hide its keys by scoring minus infinity."""
+    if marks.effect == ADDS:
+        _clear(scores, region, 0, region.keys, marks.values)
+
+
+@_step
+def _clear(scores: Vector, region: Region, row: int, key: int, given: Any) -> Vector:
+    return select(_addend(given, region, row, key) == 0.0, scores, 0.0)
 
 
 @inline

@@ -9,8 +9,7 @@ from math import inf, nan
 
 from portakern_numba.jobs import RADIX_BITS, IndexerJob, SelectScratch
 from portakern_numba.kernels.blocks import Block
-from portakern_numba.kernels.indexer import queries_of
-from portakern_numba.kernels.key_range import find_ranges
+from portakern_numba.kernels.indexer import find_held_ranges, queries_of
 from portakern_numba.kernels.pages import mark_keys
 from portakern_numba.kernels.rows import locate
 from portakern_numba.simd import (
@@ -40,9 +39,10 @@ def select(job: IndexerJob, scratch: SelectScratch, task: int) -> None:
     if row >= rows:
         return
     query, top_k = first + row, job.indices.width
-    find_ranges(scratch, job, Block(batch, kv_head, 1, query, 1, 0))
+    find_held_ranges(scratch, job, Block(batch, kv_head, 1, query, 1, 0))
     start, visible = scratch.starts[0], scratch.stops[0] - scratch.starts[0]
-    scores = rebase(stored_pointer(scratch), locate(job.workspace, unit, row, start))
+    place = locate(job.workspace, unit, row, job.margin)
+    scores = rebase(stored_pointer(scratch), place)
 
     ranks, winners = scratch.ranks, scratch.winners
     for key in range(visible):

@@ -1,6 +1,6 @@
 """Launch dense and sparse attention, which share their kernels."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ def prepare_attention(form: AttentionCall, may_decode: bool = True) -> Run:
     drops = form.scoring.dropout is not None
     planner = Planner(form, may_decode and not drops)
     find_launches = planner.find_launches
+    only_tiled = cache(partial(prepare_attention, form, may_decode=False))
     acc_dtype = np.dtype(planner.precision.acc_dtype)
     merge = load_kernel("merge.merge", acc_dtype.name)
     rows = form.q.shape[:3]
@@ -69,7 +70,7 @@ def prepare_attention(form: AttentionCall, may_decode: bool = True) -> Run:
         # Only the tiled kernel rounds its logits as the backward one does.
         decoded = any(each[0] is not planner.tiled for each in launches)
         if decoded and any_coarse(lse[..., 0]):
-            return prepare_attention(form, may_decode=False)(call)
+            return only_tiled()(call)
         return out, lse[..., 0], lse[..., 1]
 
     return run

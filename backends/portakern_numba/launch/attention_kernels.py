@@ -8,6 +8,7 @@ from portakern_numba.jobs import ITEMSIZE, AttentionScratch, Tiling
 from portakern_numba.launch.attention_plan import (
     CLOSE_STRIDE,
     FEW_ROWS,
+    KEYS_PER_ROW,
     MOST_DECODE_ROWS,
     plan_attention,
     rough_count,
@@ -29,7 +30,7 @@ from portakern_numba.launch.planning import (
 )
 from portakern_numba.runtime.loading import Kernel, load_kernel
 
-_KEYS_PER_ROW = 8  # Reading and writing a row costs about as much as these keys.
+_WORK_TO_PACK = 4e6  # Less is over before its sequences could be found.
 
 # A named tuple would add 0.4 µs to each new kv_len.
 Launch = tuple[Kernel, Band, Tiling, bool, Packing | None, AttentionScratch, int, int]
@@ -80,9 +81,10 @@ class Planner:
 
     def _find_packed(self, call: AttentionCall) -> list[Launch]:
         regular, keys = self._regular(call), call.scoring.keys
-        if not may_be_packed(keys):
+        ((_, band, *_, work),) = regular
+        if work < _WORK_TO_PACK or not may_be_packed(keys):
             return regular
-        band, strides = regular[0][1], (call.kv.k.strides, call.kv.v.strides)
+        strides = call.kv.k.strides, call.kv.v.strides
         arrays = [x for x in (keys.q_offsets, keys.starts, keys.stops) if x is not None]
         key = (
             self,
@@ -92,9 +94,12 @@ class Planner:
             *[(x.shape, x.tobytes()) for x in arrays],
         )
         if (launches := _packed.get(key)) is None:
-            sequences, launches = find_sequences(call), regular
+            step_rows = MOST_DECODE_ROWS if self.may_decode else 0
+            sequences = find_sequences(call, step_rows, self.precision.panel)
+            launches = regular
             if sequences is not None:
-                launches = self._plan_sequences(band, sequences, *strides)
+                kinds = sequences.by_kind()
+                launches = [self._plan_sequences(band, x, *strides) for x in kinds]
             if len(_packed) >= _MOST_PACKED:
                 _packed.clear()
             _packed[key] = launches
@@ -102,29 +107,20 @@ class Planner:
 
     def _plan_sequences(
         self, band: Band, sequences: Sequences, *strides: _Strides
-    ) -> list[Launch]:
-        """Plan the prompts, and then the decoding steps, each like a batch."""
-        _, q_heads, _, head_dim = self.q_shape
-        group, launches = q_heads // self.kv_heads, list[Launch]()
-        is_step = (sequences.queries * group <= MOST_DECODE_ROWS) & self.may_decode
-        for decodes in (False, True):
-            some = sequences.where(is_step == decodes)
-            if not len(queries := some.queries):
-                continue
-            total, keys = int(queries.sum()), int(some.keys.max())
-            # Tiles suit the sequences that hold most of the queries.
-            typical = int(queries.max() if decodes else queries @ queries // total)
-            count = len(queries) if decodes else ceil_div(total, typical)
-            shape = count, q_heads, typical, head_dim
-            kernel, _, tiling, in_place, _, scratch, _, work = self._plan(
-                band, shape, keys, decodes, *strides
-            )
-            packing = pack(some, group, tiling)
-            tasks = len(packing.blocks) * self.kv_heads // tiling.heads * tiling.splits
-            launches.append(
-                (kernel, band, tiling, in_place, packing, scratch, tasks, work)
-            )
-        return launches
+    ) -> Launch:
+        """Plan sequences of one kind as a batch of them would be planned."""
+        (_, q_heads, _, head_dim), queries = self.q_shape, sequences.queries
+        decodes, total = bool(sequences.is_step[0]), int(queries.sum())
+        # Tiles suit the prompts that hold most of the queries.
+        typical = int(queries.max() if decodes else queries @ queries // total)
+        count = len(queries) if decodes else ceil_div(total, typical)
+        shape, keys = (count, q_heads, typical, head_dim), int(sequences.keys.max())
+        kernel, _, tiling, in_place, _, scratch, _, work = self._plan(
+            band, shape, keys, decodes, *strides
+        )
+        packing = pack(sequences, q_heads // self.kv_heads, tiling)
+        tasks = len(packing.blocks) * self.kv_heads // tiling.heads * tiling.splits
+        return kernel, band, tiling, in_place, packing, scratch, tasks, work
 
     def _plan(
         self,
@@ -159,5 +155,5 @@ class Planner:
             pays = close or tiling.rows <= FEW_ROWS
             kernel = self.tiled
             in_place = contiguous and pays and self.is_operand
-        work = work_per_key * (keys + _KEYS_PER_ROW)
+        work = work_per_key * (keys + KEYS_PER_ROW)
         return kernel, band, tiling, in_place, None, scratch, tasks, work

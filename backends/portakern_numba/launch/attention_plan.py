@@ -29,6 +29,7 @@ FEW_ROWS = 32  # A block this small reads keys in place: a copy would not pay.
 _FEW_KEYS = 36  # in its tiles if keys are long, as they then compete for cache sets
 _FEWEST_SPLIT_KEYS = 512
 ROWS_PER_READ = 6  # Reading a key from memory takes as long as using it this often.
+KEYS_PER_ROW = 8  # Reading and writing a row costs about as much as these keys.
 _SMALL_TASK = 4e6  # Below this much work, a task takes several heads.
 _MOST_DECODE_KEYS = 384
 _PAGE = 4096

@@ -16,6 +16,7 @@ from portakern_numba.jobs import (
     SelectScratch,
 )
 from portakern_numba.launch.memo import memoise
+from portakern_numba.launch.packing import may_be_packed, ranges_of
 from portakern_numba.launch.planning import (
     ENOUGH_TASKS,
     Precision,
@@ -31,11 +32,12 @@ _MOST_ROWS = 512  # in a unit; each unit transposes the keys anew
 _ROWS_AT_ONCE = 96  # Their products stay in the first-level cache.
 _FEWEST_SPLIT_KEYS = 512
 _SELECTION_WORK = 300  # for each key
+_KEYS_TO_MEASURE = 4096  # With fewer, reading the ranges would not pay.
 
 
 class _Plan(NamedTuple):
     band: Band
-    workspace: tuple[int, int, int]  # its shape: (units at once, their queries, kv_len)
+    workspace: tuple[int, int, int]  # its shape: see `IndexerJob`
     units: int
     splits: int
     score_scratch: ScoreScratch
@@ -53,10 +55,13 @@ def prepare_indexer(form: IndexerCall) -> Run:
     rows, pitch = (batch, form.kv.kv_heads, q_len), precision.pitch(head_dim)
     at_once = max(1, _ROWS_AT_ONCE // (q_heads // form.kv.kv_heads))
     planner = partial(_plan, form, precision, at_once)
-    find_plan = memoise(form, planner, "kv.kv_len", "top_k")
+    find_plan = memoise(form, planner, "top_k")
 
     def run(call: IndexerCall) -> Results:
         plan = find_plan(call)
+        if plan.band.width > _KEYS_TO_MEASURE and may_be_packed(call.scoring.keys):
+            start, stop = ranges_of(call)
+            plan = planner(plan.band, call.top_k, int((stop - start).max()))
         indices, scores = call.indices_out, call.scores_out
         if indices is None:
             indices = np.empty((*rows, call.top_k), np.int32)
@@ -66,7 +71,8 @@ def prepare_indexer(form: IndexerCall) -> Run:
         outputs = np.empty(plan.workspace, acc_dtype), indices, scores
         units_at_once, queries, _ = plan.workspace
         for first in range(0, plan.units, units_at_once):
-            job = IndexerJob(*inputs, *outputs, first, plan.splits, pitch, at_once)
+            sizes = plan.splits, pitch, at_once, precision.panel
+            job = IndexerJob(*inputs, *outputs, first, *sizes)
             units = min(units_at_once, plan.units - first)
             tasks, work = units * plan.splits, units * plan.score_work
             launch(score, job, plan.score_scratch, tasks, work)
@@ -82,12 +88,14 @@ def _plan(
     precision: Precision,
     at_once: int,
     band: Band,
-    kv_len: int,
     top_k: int,
+    widest: int | None = None,
 ) -> _Plan:
     batch, q_heads, q_len, head_dim = form.q.shape
-    group, keys = q_heads // form.kv.kv_heads, band.width
-    held = max(1, _WORKSPACE_BYTES // (kv_len * precision.itemsize))
+    group = q_heads // form.kv.kv_heads
+    keys = band.width if widest is None else max(widest, 0)
+    width = keys + 2 * precision.panel
+    held = max(1, _WORKSPACE_BYTES // (width * precision.itemsize))
     most_rows = precision.fitting(ceil_div(head_dim, 2), 1, _MOST_ROWS)
     queries = max(1, min(q_len, held, most_rows // group))
     units = batch * form.kv.kv_heads * ceil_div(q_len, queries)
@@ -97,7 +105,7 @@ def _plan(
     rows, pitch, panel = queries * group, precision.pitch(head_dim), precision.panel
     return _Plan(
         band=band,
-        workspace=(units_at_once, queries, kv_len),
+        workspace=(units_at_once, queries, width),
         units=units,
         splits=max(1, splits),
         score_scratch=ScoreScratch(

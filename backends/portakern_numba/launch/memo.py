@@ -18,11 +18,12 @@ def memoise(
     """Return a function of a call that gives ``plan(band, *its attributes)``.
 
     `plan` never sees the call, so it cannot depend on what the key leaves out. The
-    band can depend on any number of the call, so the key holds them all.
+    band can depend on any number of the scoring, so the key holds them all.
     """
     # This shape decides kv_len, and takes less time to read than that property.
     shape = "kv.k.shape" if form.kv.block_table is None else "kv.block_table.shape"
-    key_of = attrgetter(*attributes, shape, *_open_numbers(form))
+    numbers = [f"scoring.{name}" for name in _open_numbers(form.scoring)]
+    key_of = attrgetter(*attributes, shape, *numbers)
     plans: dict[tuple[Any, ...], Plan] = {}
 
     def find(call: KeyedCall) -> Plan:

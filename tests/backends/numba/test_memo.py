@@ -73,13 +73,13 @@ def test_threads_share_a_form_with_moving_offsets(rng):
         assert_same(out, wanted)
 
 
-def test_every_number_of_a_call_is_in_the_key(rng):
+def test_every_number_of_the_scoring_is_in_the_key(rng):
     scoring = Scoring(0.5, 9.0, keys=KeyRange(1, 2, 3, 4, 5), origin=Origin(1, 2, 3))
     scoring = scoring._replace(dropout=0.5, seed=7)
     q, k, v = cases.qkv(rng)
-    call = AttentionCall(q, KeyValues(k, v, k_factor=1.0, v_factor=2.0), scoring)
+    call = AttentionCall(q, KeyValues(k, v), scoring)
     values, fields = flatten(call), FIELDS[AttentionCall]
-    numbers = [n for n, x in fields.items() if not x.axes and values[n] is not False]
+    numbers = [n for n, x in fields.items() if not x.axes and values[n]]
     plan = mock.Mock()
     find = memo.memoise(form_of(call), plan)
     for name in numbers * 2:

@@ -11,10 +11,17 @@ import pytest
 import portakern as pk
 from portakern._threads import thread_limit
 from portakern_numba.jobs import AttentionJob, AttentionScratch, Listed
+from portakern_numba.launch import attention_kernels, indexer
 from tests.backends.numba.calls import NUMBA
 from tests.support import caches, cases, checks
 from tests.support.accuracy import assert_same
 from tests.support.cases import Shape, normal
+
+
+@pytest.fixture(autouse=True)
+def _even_small_calls():
+    with mock.patch.object(attention_kernels, "_WORK_TO_PACK", 0):
+        yield
 
 
 @contextmanager
@@ -78,6 +85,36 @@ def test_ranges_that_are_overwritten_are_planned_anew(rng):
     with launched() as jobs:
         checks.check_attention(NUMBA, *inputs, **options)
     assert jobs[0][0].blocks[:, 1].min() == 0
+
+
+def test_a_long_cache_among_short_ones_is_split(rng):
+    inputs, options = packed(rng, [1] * 70 + [300, 3], [5000] + [9] * 69 + [300, 5000])
+    with launched() as jobs:
+        checks.check_attention(NUMBA, *inputs, **options)
+    split = [job.blocks[:, 1].tolist() for job, _ in jobs if job.tiling.splits > 1]
+    assert sorted(split) == [[0], [3 * 370]]
+
+
+@pytest.mark.parametrize(("last", "width"), [(0, 200), (1600, 201)])
+def test_a_few_shared_keys_do_not_join_sequences(rng, last, width):
+    starts = np.array([*range(0, 1600, 200), last])
+    inputs = cases.qkv(rng, Shape((), 4, 1, 9, 1600 + last, 16))
+    with launched() as jobs:
+        checks.check_attention(NUMBA, *inputs, key_range=(starts, starts + width))
+    assert [len(job.blocks) for job, _ in jobs] == [9]
+
+
+def test_the_indexer_holds_scores_only_for_the_widest_range(rng):
+    shape, ends = Shape((), 2, 1, 43, 9000, 8), [0, 3000, 6000, 9000]
+    ranges = pk.packed_key_range(
+        [0, 1, 42, 43], ends, causal=True, k_lengths=[9, 70, 1100]
+    )
+    with mock.patch.object(indexer, "launch", wraps=indexer.launch) as launch:
+        checks.check_indexer(
+            NUMBA, *cases.indexer_inputs(rng, shape), 9, key_range=ranges
+        )
+    job = launch.call_args.args[1]
+    assert job.workspace.shape == (1, 43, 1100 + 2 * job.margin)
 
 
 def test_queries_that_take_turns_at_the_same_keys_share_tiles(rng):
