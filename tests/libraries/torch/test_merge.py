@@ -5,8 +5,8 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import portakern as pk
+from tests.libraries.torch.leaves import results_and_gradients, tensors
 from tests.libraries.torch.saved.write import Program
-from tests.libraries.torch.test_adapter import results_and_gradients, tensors
 from tests.support.cases import normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
