@@ -1,7 +1,9 @@
 """See which back end gets which call, and stand in for its operations."""
 
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import NamedTuple
 from unittest import mock
 
 from portakern._dispatch import load, prepare
@@ -61,3 +63,30 @@ def spy_on(backend):
 
     with intercept(backend, record):
         yield calls
+
+
+class Load(NamedTuple):
+    """The arguments of the CPU back end's ``load_kernel``."""
+
+    name: str
+    acc_dtype: str
+    stored: str | None = None
+    extras: bool = False
+
+
+@contextmanager
+def spy_on_loads(*planners):
+    """Give a list that collects the CPU kernels which these planners ask for."""
+    real = import_module("portakern_numba.runtime.loading").load_kernel
+    loads = []
+
+    def record(*arguments, **options):
+        loads.append(Load(*arguments, **options))
+        return real(*arguments, **options)
+
+    forget_plans()
+    with ExitStack() as stack:
+        for planner in planners:
+            module = import_module(f"portakern_numba.launch.{planner}")
+            stack.enter_context(mock.patch.object(module, "load_kernel", record))
+        yield loads

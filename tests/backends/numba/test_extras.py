@@ -1,7 +1,6 @@
 """The kernels' extras: which calls build them, and how ``dbias`` is shared out."""
 
 import itertools
-import sys
 import tracemalloc
 
 import numpy as np
@@ -22,7 +21,7 @@ from tests.backends.numba.calls import NUMBA, run
 from tests.support import cases, checks, oracle
 from tests.support.accuracy import assert_same
 from tests.support.cases import Shape, normal
-from tests.support.spies import forget_plans
+from tests.support.spies import spy_on_loads
 
 
 @pytest.mark.parametrize(
@@ -37,20 +36,11 @@ from tests.support.spies import forget_plans
         ("dropout", True),
     ],
 )
-def test_only_calls_that_need_the_extras_build_them(rng, monkeypatch, name, extras):
-    loaded = set()
-    for planner in ("attention", "backward"):
-        module = sys.modules[f"portakern_numba.launch.{planner}"]
-
-        def load(name, dtype, stored=None, extras=False, real=module.load_kernel):
-            loaded.add((name, extras))
-            return real(name, dtype, stored, extras)
-
-        monkeypatch.setattr(module, "load_kernel", load)
-    forget_plans()
+def test_only_calls_that_need_the_extras_build_them(rng, name, extras):
     options = cases.attention_options(rng, cases.SMALL)[name]
-    checks.check_backward(NUMBA, *cases.backward_inputs(rng), **options)
-    assert {x for name, x in loaded if name != "merge.merge"} == {extras}
+    with spy_on_loads("attention", "backward") as loads:
+        checks.check_backward(NUMBA, *cases.backward_inputs(rng), **options)
+    assert {load.extras for load in loads if load.name != "merge.merge"} == {extras}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from portakern_numba.target import TARGET
 from tests.backends.numba import pairs
 from tests.backends.numba.calls import NUMBA
 from tests.support import cases, checks
-from tests.support.spies import forget_plans
+from tests.support.spies import spy_on_loads
 
 INTEL = "+avx512bw,+avx512bf16"
 AMD = f"{INTEL},+sse4a"
@@ -44,20 +44,12 @@ def test_the_software_form(python):
     ("dtype", "kv_dtype"),
     [("bfloat16", "bfloat16"), ("float32", "bfloat16"), ("bfloat16", "float16")],
 )
-def test_only_bfloat16_throughout_is_paired(rng, monkeypatch, dtype, kv_dtype):
-    loaded = {}
-    for planner in ("attention", "backward", "indexer"):
-        module = sys.modules[f"portakern_numba.launch.{planner}"]
-
-        def load(name, acc_dtype, stored=None, *build, real=module.load_kernel):
-            loaded[name] = stored
-            return real(name, acc_dtype, stored, *build)
-
-        monkeypatch.setattr(module, "load_kernel", load)
-    forget_plans()
+def test_only_bfloat16_throughout_is_paired(rng, dtype, kv_dtype):
     dtypes = {"dtype": dtype, "kv_dtype": kv_dtype}
-    checks.check_backward(NUMBA, *cases.backward_inputs(rng, **dtypes))
-    checks.check_indexer(NUMBA, *cases.indexer_inputs(rng, **dtypes), 5)
+    with spy_on_loads("attention", "backward", "indexer") as loads:
+        checks.check_backward(NUMBA, *cases.backward_inputs(rng, **dtypes))
+        checks.check_indexer(NUMBA, *cases.indexer_inputs(rng, **dtypes), 5)
+    loaded = {load.name: load.stored for load in loads}
     expected = dtype if dtype == kv_dtype and TARGET.pair_product else None
     for name in ("attention.attend", "backward.differentiate", "indexer.score"):
         assert loaded[name] == expected
