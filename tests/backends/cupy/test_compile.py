@@ -19,6 +19,7 @@ from tests.backends.cupy import toolkit
 from tests.backends.cupy.emulator import GPUS, emulate
 
 BFLOAT16 = ml_dtypes.bfloat16
+TENSOR_CORES = {"HMMA", "LDSM", "LDGSTS"}  # their product, and what feeds it
 CSRC = files("portakern_cupy") / "kernels"
 
 
@@ -119,7 +120,17 @@ def test_cubins(gpu, use, dim, dtype):
             and capability >= 80
             and np.dtype(dtype).itemsize == 2
         ):
-            assert cubin.opcodes() >= {"HMMA", "LDSM", "LDGSTS"}, launch.name
+            assert cubin.opcodes(TENSOR_CORES) == TENSOR_CORES, launch.name
+
+
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+def test_opcodes_known_from_one_kernel_are_not_seen_in_another(gpu):
+    attend, merge = (
+        compile_once(launch.source, launch.name, GPUS[gpu].capability)
+        for launch in launches_of(gpu, decode, 128, BFLOAT16)
+    )
+    assert attend.opcodes(TENSOR_CORES) == TENSOR_CORES
+    assert merge.opcodes(TENSOR_CORES | {"EXIT"}) == {"EXIT"}
 
 
 @pytest.mark.parametrize("gpu", ["H100", "A100", "T4"])

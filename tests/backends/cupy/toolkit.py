@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections import defaultdict
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -51,6 +52,9 @@ def host_compiler():
     return compiler
 
 
+_mnemonics = defaultdict(dict)  # by architecture and opcode
+
+
 class Cubin(NamedTuple):
     binary: bytes
     mangled_name: str
@@ -74,11 +78,25 @@ class Cubin(NamedTuple):
     def instructions(self):
         return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.+?)\s*;", self.dump("-sass"))
 
-    def opcodes(self):
-        return {
-            re.sub(r"^@\S+ ", "", instruction).split()[0].partition(".")[0]
-            for instruction in self.instructions()
-        }
+    def opcodes(self, wanted):
+        """Return those of the wanted mnemonics that the code has.
+
+        The disassembler takes most of a second, so it runs only if what it has said of
+        earlier code for the same GPU does not account for them all.
+        """
+        known = _mnemonics[re.search(r"sm_\d+", self.log)[0]]
+        opcodes = self._opcode_bits()
+        if not wanted <= set(map(known.get, opcodes)):
+            for opcode, text in zip(opcodes, self.instructions(), strict=True):
+                mnemonic = re.match(r"(?:@\S+ )?\s*(\w+)", text)[1]
+                names = {known.setdefault(opcode, mnemonic), mnemonic}
+                assert len(names) == 1 or not names & wanted, f"{names} share an opcode"
+        return wanted & set(map(known.get, opcodes))
+
+    def _opcode_bits(self):
+        """An instruction is four words, and the first ends in its opcode."""
+        sections = re.findall(r"\n\.text\..*\n.*\n((?:0x.*\n)+)", self.dump("-elf"))
+        return [int(word, 16) & 0xFFF for word in "".join(sections).split()[::4]]
 
     def parameter_sizes(self):
         """List the sizes of the kernel's parameters, as the driver will copy them."""
