@@ -34,6 +34,9 @@ WATCHING_OPTIONS = (
     "--param=asan-globals=0",
 )
 
+# Reading the C++ library takes the linker longer than all else, and kernels need none.
+_LINKING = ("-shared", "-pipe", "-nodefaultlibs")
+
 _lock = threading.RLock()
 
 
@@ -88,8 +91,8 @@ def _library(source, name, options):
     _make(prelude.with_suffix(".h.gch"), *options, "-xc++-header", HERE / "prelude.h")
     path = _make(
         folder / f"{_digest(source, name, *options)}.so",
-        *(*options, "-shared", "-Winvalid-pch", "-include", prelude),
-        *("-xc++", "-", "-xnone", folder / "runtime.so"),
+        *(*options, *_LINKING, "-Winvalid-pch", "-include", prelude),
+        *("-xc++", "-", "-xnone", folder / "runtime.so", "-lm", "-lc"),
         source=f"{source}\nEXPORT_KERNEL({name})\n",
     )
     return ctypes.CDLL(str(path))
