@@ -24,16 +24,24 @@ OPENERS = {
     for module in (targets, cupy_targets, nki_targets)
     for name in module.NAMES
 }
+# At the default, looking for cycles takes a fifth of the time to import a framework.
+GC_THRESHOLD = 20_000
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "frameworks: also run on PyTorch and JAX")
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
     # Or every search for cycles would walk the frameworks, and all the tests.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(GC_THRESHOLD)
+        gc.enable()
 
 
 def pytest_generate_tests(metafunc):
@@ -61,8 +69,9 @@ def python(request):
 
     def run(script, **variables):
         path = os.pathsep.join(map(str, request.config.getini("pythonpath")))
+        prelude = f"__import__('gc').set_threshold({GC_THRESHOLD})\n"
         done = subprocess.run(
-            [sys.executable, "-c", textwrap.dedent(script)],
+            [sys.executable, "-c", prelude + textwrap.dedent(script)],
             env=os.environ | {"PYTHONPATH": path} | variables,
             capture_output=True,
             text=True,

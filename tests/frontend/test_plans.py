@@ -180,6 +180,7 @@ def test_every_repeat_finds_its_plan_and_no_plan_keeps_an_array(function, put):
         made += results if type(results) is tuple else [results]
         return [weakref.ref(x) for x in made]
 
+    gc.freeze()  # The search for cycles below need not walk what earlier tests left.
     references, good = [], 0
     for given in arguments.every_call(function):
         with suppress(*REFUSALS):

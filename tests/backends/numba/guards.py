@@ -27,8 +27,8 @@ _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 def fenced_bytes(size, edge):
     """Bytes of 0xff, which are NaN in every float type, so a stray read shows."""
     inner = size + -size % PAGE
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), np.uint8)
-    memory[:] = 0xFF
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE, mmap.MAP_PRIVATE), np.uint8)
+    memory[PAGE:-PAGE] = 0xFF
     for offset in (0, PAGE + inner):
         assert _mprotect(memory.ctypes.data + offset, PAGE, _NO_ACCESS) == 0
     return memory[PAGE + (inner - size if edge == "end" else 0) :][: size or 1]
