@@ -5,7 +5,7 @@ TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 ARM := .venv-arm
 
-.PHONY: demo test test-arm lint docs bench bench-bfloat16
+.PHONY: demo test test-arm lint docs bench bench-bfloat16 warm-kernels warm-bytecode
 
 demo: .venv/installed
 	$(BIN)/python -m portakern check
@@ -14,6 +14,15 @@ demo: .venv/installed
 test: .venv/tools
 	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 \
 		$(BIN)/python -m pytest --numprocesses auto --dist worksteal
+
+# This runs while pip installs the tools, and so may fail. The tests repeat the check.
+warm-kernels: .venv/installed
+	-$(BIN)/python -m portakern check --backend numba > /dev/null
+
+# Or every test worker would compile the same modules at the same time.
+warm-bytecode: .venv/tools
+	$(BIN)/python -m compileall -q portakern backends benches
+	-$(BIN)/python -m pytest --collect-only > /dev/null
 
 # QEMU shows LLVM the host's /proc/cpuinfo, so the CPU must be named.
 test-arm: $(ARM)/installed
