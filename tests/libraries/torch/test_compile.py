@@ -167,6 +167,9 @@ def test_inductor_with_a_growing_cache(rng):
     compiled = torch.compile(decoder_layer, fullgraph=True, dynamic=True)
     x, *rows = tensors([normal(rng, (2, 3, 4, 16)), *tables(rng, (40, 8))])
     ours, theirs = torch.zeros(2, 40, 2, 16), torch.zeros(2, 40, 2, 16)
+    # Meeting a new type of array also compiles again, once.
+    decoder_layer(x, ours.clone(), *rows, 3)
+    self_attention(x.numpy())
     for length, stance in [(3, "default"), *((n, "fail_on_recompile") for n in (6, 9))]:
         with torch.compiler.set_stance(stance), spy_on("numba") as calls:
             out = compiled(x, ours, *rows, length)
