@@ -94,8 +94,8 @@ def _plan(
     batch, q_heads, q_len, head_dim = form.q.shape
     group = q_heads // form.kv.kv_heads
     keys = band.width if widest is None else max(widest, 0)
-    width = keys + 2 * precision.panel
-    held = max(1, _WORKSPACE_BYTES // (width * precision.itemsize))
+    counted = max(keys, 16 * precision.panel)  # So margins add an eighth at most.
+    held = max(1, _WORKSPACE_BYTES // (counted * precision.itemsize))
     most_rows = precision.fitting(ceil_div(head_dim, 2), 1, _MOST_ROWS)
     queries = max(1, min(q_len, held, most_rows // group))
     units = batch * form.kv.kv_heads * ceil_div(q_len, queries)
@@ -105,7 +105,7 @@ def _plan(
     rows, pitch, panel = queries * group, precision.pitch(head_dim), precision.panel
     return _Plan(
         band=band,
-        workspace=(units_at_once, queries, width),
+        workspace=(units_at_once, queries, keys + 2 * panel),
         units=units,
         splits=max(1, splits),
         score_scratch=ScoreScratch(

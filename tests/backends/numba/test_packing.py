@@ -3,6 +3,7 @@
 import sys
 import tracemalloc
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -132,15 +133,17 @@ def test_a_cache_is_neither_gathered_nor_widened(rng, stored, q_len):
     k, v, options = caches.paged(rng, shape, 16, stored).arguments("bshd")
     q, indices = normal(rng, (2, q_len, 2, 64)), cases.key_lists(rng, shape)
     of_keys = {name: x for name, x in options.items() if name != "v_scale"}
-    for call in (
-        lambda: pk.attention(q, k, v, **options, backend="numba"),
-        lambda: pk.sparse_attention(q, k, v, indices, **options, backend="numba"),
-        lambda: pk.lightning_indexer(q, k, q[..., 0], 8, **of_keys, backend="numba"),
+    # The indexer holds a score for each pair, and three more words for each key.
+    ranking = (4 * np.prod(shape.lse) + 24) * shape.kv_len
+    for call, held in (
+        (partial(pk.attention, q, k, v, **options), 0),
+        (partial(pk.sparse_attention, q, k, v, indices, **options), 0),
+        (partial(pk.lightning_indexer, q, k, q[..., 0], 8, **of_keys), ranking),
     ):
-        call()
-        tracemalloc.start()
-        call()
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        scores = 4 * np.prod(shape.lse) * shape.kv_len  # as the indexer holds them
-        assert peak < k.nbytes / 16 + (scores if call()[0].dtype == np.int32 else 0)
+        with thread_limit(1):
+            call(backend="numba")
+            tracemalloc.start()
+            call(backend="numba")
+            _, peak = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+        assert peak < k.nbytes / 16 + held

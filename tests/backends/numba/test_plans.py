@@ -52,13 +52,13 @@ def attention_costs(job, tasks):
 
 
 def backward_costs(job, tasks):
-    group, tiling = job.q.shape[1] // job.kv.kv_heads, job.tiling
+    group, tiling = job.q.shape[1] // job.kv.k.shape[1], job.tiling
     middles = np.arange(tiling.rows // 2, group * job.q.shape[2], tiling.rows)
     start, stop = (x[:, None] for x in ranges(job.band, middles, group))
     costs = []
     for split in range(tiling.splits):
         first = (split + job.round) % tiling.splits * tiling.keys
-        tiles = np.arange(first, job.kv.kv_len, tiling.splits * tiling.keys)
+        tiles = np.arange(first, job.kv.k.shape[2], tiling.splits * tiling.keys)
         mine = start[split :: tiling.splits], stop[split :: tiling.splits]
         costs.append(
             (np.clip(tiles + tiling.keys, *mine) - np.clip(tiles, *mine)).sum()
