@@ -177,10 +177,39 @@ class MergeJob(NamedTuple):
 
 
 class MergeScratch(NamedTuple):
-    addresses: Words
+    values: Words
+    weights: Floats
+    rests: Floats
     result: Floats
     row_max: Floats
     row_sum: Floats
+
+
+class PartsJob(NamedTuple):
+    """A task is a block of `rows` rows of a `group` of heads."""
+
+    arrays: int  # the address of a tuple: the outs, and then the lses
+    parts: int
+    batch_axes: int  # of those arrays; `out` and `lse` have one
+    group: int
+    rows: int
+    blocks: int  # in a group
+    sinks: Array | None
+    out: Array
+    lse: Array
+
+
+class PartsScratch(NamedTuple):
+    values: Words  # for each row and part
+    weights: Floats
+    rests: Floats  # for each part
+    steps: Words
+    staging: Floats
+    addresses: Words  # for each row
+    row_max: Floats
+    row_sum: Floats
+    out_place: Words = 4  # an address, and then strides
+    lse_place: Words = 3
 
 
 class Gradient(NamedTuple):
@@ -261,13 +290,14 @@ class IndexerJob(NamedTuple):
     scoring: Scoring
     band: Band
     weights: Array
-    workspace: Array  # (units, queries, kv_len)
+    workspace: Array  # (units, queries, a margin, the keys in range, and a margin)
     indices: Array
     scores: Array | None
     first_unit: int
     splits: int
     pitch: int
     queries_at_once: int
+    margin: int  # for the scores of a panel that is only partly in range
 
 
 class ScoreScratch(NamedTuple):

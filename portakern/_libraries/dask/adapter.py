@@ -104,7 +104,9 @@ class DaskLibrary(Library):
     def quantize(self, x: Array, dtype: str) -> Results:
         return quantize.build(x, dtype)
 
-    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
+    def merge(
+        self, outs: Results, lses: Results, sinks: Array | None, seq_major: bool
+    ) -> Results:
         return merge.build(outs, lses, sinks)
 
 

@@ -34,6 +34,7 @@ from portakern._libraries.gradients import (
 from portakern._libraries.jax.callback import as_bytes, blank_of, call_back, viewed_as
 from portakern._libraries.jax.derivatives import constant, merge
 from portakern._libraries.jax.sharding import is_spread, vary_like
+from portakern._libraries.numpy import LIBRARY as NUMPY
 from portakern._libraries.numpy import numpy_dtype
 from portakern._portable.quantize import at_once
 
@@ -58,14 +59,14 @@ class JaxLibrary(Library):
         arrays = [x for x in _items([*arguments, *main]) if type(x) not in SCALARS]
         arrays += [x for x in small if type(x) not in _HOST_TYPES]
         devices = {isinstance(x, jax.Array) and _only_device(x) for x in arrays}
-        if len(devices) > 1 or self.host_view(arguments[0]) is None:
+        if len(devices) > 1 or self.host_view(arrays[0]) is None:
             return None  # The plan for JAX arrays takes these, or says what is wrong.
         try:
             lent = {name: _viewed(value) for name, value in options.items()}
         except TypeError:  # NumPy cannot view a random key.
             return None
         results = function(*_viewed(arguments), **lent)
-        return jax.device_put(results, self.device(arguments[0]))
+        return jax.device_put(results, self.device(arrays[0]))
 
     def check(self, name: str, array: Array) -> Any:
         traced = isinstance(array, jax.core.Tracer)
@@ -117,8 +118,11 @@ class JaxLibrary(Library):
         results: Results = _run(blank_of(call), route.requested, arrays)
         return results
 
-    def merge(self, outs: Results, lses: Results, sinks: Array | None) -> Results:
-        return merge(outs, lses, sinks)
+    def merge(
+        self, outs: Results, lses: Results, sinks: Array | None, seq_major: bool
+    ) -> Results:
+        results = self.call_on_views(NUMPY.merge, (outs, lses, sinks, seq_major), {})
+        return results or merge(outs, lses, sinks)
 
     def quantize(self, x: Array, dtype: str) -> Results:
         results: Results = _quantize(constant(x, THROUGH_QUANTIZE), dtype)

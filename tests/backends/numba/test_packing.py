@@ -3,6 +3,7 @@
 import sys
 import tracemalloc
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -11,10 +12,17 @@ import pytest
 import portakern as pk
 from portakern._threads import thread_limit
 from portakern_numba.jobs import AttentionJob, AttentionScratch, Listed
+from portakern_numba.launch import attention_kernels, indexer
 from tests.backends.numba.calls import NUMBA
 from tests.support import caches, cases, checks
 from tests.support.accuracy import assert_same
 from tests.support.cases import Shape, normal
+
+
+@pytest.fixture(autouse=True)
+def _even_small_calls():
+    with mock.patch.object(attention_kernels, "_WORK_TO_PACK", 0):
+        yield
 
 
 @contextmanager
@@ -80,6 +88,36 @@ def test_ranges_that_are_overwritten_are_planned_anew(rng):
     assert jobs[0][0].blocks[:, 1].min() == 0
 
 
+def test_a_long_cache_among_short_ones_is_split(rng):
+    inputs, options = packed(rng, [1] * 70 + [300, 3], [5000] + [9] * 69 + [300, 5000])
+    with launched() as jobs:
+        checks.check_attention(NUMBA, *inputs, **options)
+    split = [job.blocks[:, 1].tolist() for job, _ in jobs if job.tiling.splits > 1]
+    assert sorted(split) == [[0], [3 * 370]]
+
+
+@pytest.mark.parametrize(("last", "width"), [(0, 200), (1600, 201)])
+def test_a_few_shared_keys_do_not_join_sequences(rng, last, width):
+    starts = np.array([*range(0, 1600, 200), last])
+    inputs = cases.qkv(rng, Shape((), 4, 1, 9, 1600 + last, 16))
+    with launched() as jobs:
+        checks.check_attention(NUMBA, *inputs, key_range=(starts, starts + width))
+    assert [len(job.blocks) for job, _ in jobs] == [9]
+
+
+def test_the_indexer_holds_scores_only_for_the_widest_range(rng):
+    shape, ends = Shape((), 2, 1, 43, 9000, 8), [0, 3000, 6000, 9000]
+    ranges = pk.packed_key_range(
+        [0, 1, 42, 43], ends, causal=True, k_lengths=[9, 70, 1100]
+    )
+    with mock.patch.object(indexer, "launch", wraps=indexer.launch) as launch:
+        checks.check_indexer(
+            NUMBA, *cases.indexer_inputs(rng, shape), 9, key_range=ranges
+        )
+    job = launch.call_args.args[1]
+    assert job.workspace.shape == (1, 43, 1100 + 2 * job.margin)
+
+
 def test_queries_that_take_turns_at_the_same_keys_share_tiles(rng):
     starts = np.arange(40) % 2 * 50
     inputs = cases.qkv(rng, Shape((), 1, 1, 40, 100, 16))
@@ -95,15 +133,17 @@ def test_a_cache_is_neither_gathered_nor_widened(rng, stored, q_len):
     k, v, options = caches.paged(rng, shape, 16, stored).arguments("bshd")
     q, indices = normal(rng, (2, q_len, 2, 64)), cases.key_lists(rng, shape)
     of_keys = {name: x for name, x in options.items() if name != "v_scale"}
-    for call in (
-        lambda: pk.attention(q, k, v, **options, backend="numba"),
-        lambda: pk.sparse_attention(q, k, v, indices, **options, backend="numba"),
-        lambda: pk.lightning_indexer(q, k, q[..., 0], 8, **of_keys, backend="numba"),
+    # The indexer holds a score for each pair, and three more words for each key.
+    ranking = (4 * np.prod(shape.lse) + 24) * shape.kv_len
+    for call, held in (
+        (partial(pk.attention, q, k, v, **options), 0),
+        (partial(pk.sparse_attention, q, k, v, indices, **options), 0),
+        (partial(pk.lightning_indexer, q, k, q[..., 0], 8, **of_keys), ranking),
     ):
-        call()
-        tracemalloc.start()
-        call()
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        scores = 4 * np.prod(shape.lse) * shape.kv_len  # as the indexer holds them
-        assert peak < k.nbytes / 16 + (scores if call()[0].dtype == np.int32 else 0)
+        with thread_limit(1):
+            call(backend="numba")
+            tracemalloc.start()
+            call(backend="numba")
+            _, peak = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+        assert peak < k.nbytes / 16 + held
