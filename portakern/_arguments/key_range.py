@@ -34,7 +34,8 @@ def lower_key_range(
         raise ValueError(
             "q_offset must be given with causal, window or alibi_slopes and a "
             "block_table: the default puts the queries at the end of the last page. "
-            "Pass q_offset=lengths - q_len"
+            "Pass q_offset=lengths - q_len, or for packed requests, give causal and "
+            "window to packed_key_range instead"
         )
     if q_offset is None and is_placed and stop is not None:
         apply(_check_equal_lengths, q_len, kv)

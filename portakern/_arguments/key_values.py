@@ -72,9 +72,10 @@ def divides(kv_heads: int, q_heads: int) -> bool:
 def _stored(frame: Frame, name: str, value: Any, table: Any) -> Operand:
     array = frame.sibling(name, value)
     if array.dtype not in FLOATS and array.dtype not in EIGHT_BITS:
+        view = ", or view it as what its bytes hold" if array.dtype == "uint8" else ""
         raise TypeError(
             f"{name} must be float16, bfloat16, float32 or float64, or in a cache int8 "
-            f"or float8_e4m3fn, got {array.dtype}; cast it to float32"
+            f"or float8_e4m3fn, got {array.dtype}; cast it to float32{view}"
         )
     if table is None:
         return frame.alike(name, array)
@@ -123,10 +124,11 @@ def _check_scale(
 def _check_table(frame: Frame, pool: Operand, value: Any) -> Operand:
     table = frame.integers("block_table", value)
     if not (table.ndim and broadcasts(table.shape[:-1], frame.batch)):
-        sizes = "".join(f"{size}, " for size in frame.batch)
+        shape = "".join(f"{size}, " for size in frame.batch) + "n"
+        shape += "" if frame.batch else ","
         cure = "" if frame.batch else "; packed requests share one flat table"
         raise ValueError(
-            f"block_table must have shape (*batch, n) = ({sizes}n), where axes of "
+            f"block_table must have shape (*batch, n) = ({shape}), where axes of "
             f"size 1 broadcast, got {table.shape}{cure}"
         )
     check_product("block_table", "keys in its pages", table.shape[-1], pool.shape[2])

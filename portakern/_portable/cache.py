@@ -30,8 +30,13 @@ def fetch_keys(
     space: Workspace, kv: KeyValues, rows: slice, kv_heads: slice, keys: Array
 ) -> Fetched:
     """`keys`, of shape ``(rows or 1, kv_heads or 1, n)``, lie in ``[0, kv_len)``."""
-    xp, row = space.xp, space.arange(rows)[:, None, None]
-    head = space.arange(kv_heads)[None, :, None]
+    xp = space.xp
+    if not (kv.is_cache or kv.is_empty):
+        # Unlike that of indexing, PyTorch's gradient of this is repeatable.
+        k, v = (take(x, rows, kv_heads) for x in (kv.k, kv.v))
+        k, v = (xp.take_along_axis(x, keys[..., None], axis=2) for x in (k, v))
+        return Fetched(space.widen(k), space.widen(v), None)
+    row, head = space.arange(rows)[:, None, None], space.arange(kv_heads)[None, :, None]
     if kv.block_table is None:
         return _scaled(space, kv, lambda array: _gather(space, array, row, head, keys))
 

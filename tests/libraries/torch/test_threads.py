@@ -1,5 +1,7 @@
 """Kernels that run on tensors use as many threads as PyTorch does."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -81,3 +83,15 @@ def test_our_own_setting_wins(counts, monkeypatch, by, grad):
         monkeypatch.setenv("PORTAKERN_NUM_THREADS", "2")
     attend(torch.ones(SHAPE, requires_grad=grad))
     assert counts == {2}
+
+
+def test_gradients_of_sparse_attention_are_repeatable_on_two_threads(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, heads, 256, 64) for heads in (4, 1, 1))
+    indices, found = torch.randint(256, (1, 1, 256, 64)), set()
+    torch.set_num_threads(2)
+    for _ in range(4):
+        out = pk.sparse_attention(q, k.requires_grad_(), v, indices, backend="portable")
+        found.add(torch.autograd.grad(out, k, q)[0].numpy().tobytes())
+    assert len(found) == 1
