@@ -58,7 +58,10 @@ struct Cache {
   template <Access kAccess, class S>
   DEVICE S key_factor(Place place, int kv_head) const {
     if (place.page == Place::kOutside) return not_a_number<S>();
-    return kAccess == kScaled ? k_scale.at<S>(place, kv_head) : S(1);
+    if (kAccess != kScaled) return 1;
+    // A negative product times infinity would pass for a hidden key.
+    const S scale = k_scale.at<S>(place, kv_head);
+    return fabs(scale) < infinity<S>() ? scale : not_a_number<S>();
   }
 };
 

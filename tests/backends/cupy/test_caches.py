@@ -60,6 +60,21 @@ def test_a_later_keys_large_scale_leaves_earlier_queries_alone(gpu, rng):
     assert_same(after[:, :, :-1], before[:, :, :-1])
 
 
+@either_kernel
+@pytest.mark.parametrize("scale", [np.inf, -np.inf])
+def test_an_infinite_k_scale_gives_nan_to_the_rows_that_see_it(gpu, rng, shape, scale):
+    """Half of its products would otherwise become -inf, and hide the key."""
+    k, v, options = caches.contiguous(rng, shape, "int8").arguments()
+    q, key = queries(rng, shape), shape.kv_len - 5
+    options["k_scale"][..., key] = scale
+    out = gpu.target.run(pk.attention, q, k, v, causal=True, **options)
+    sees = np.arange(shape.kv_len - shape.q_len, shape.kv_len) >= key
+    assert (np.isnan(out) == sees[:, None]).all()
+    listed = np.broadcast_to([0, key], (*k.shape[:2], shape.q_len, 2))
+    out = gpu.target.run(pk.sparse_attention, q, k, v, listed, **options)
+    assert np.isnan(out).all()
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 @pytest.mark.parametrize("stored", EIGHT_BITS)
 def test_every_byte_in_every_kind_of_tile(gpu, rng, stored, dtype):
