@@ -84,7 +84,7 @@ class AttentionJob(Structure):
         (Scoring, "scoring"),
         (Cache, "cache"),
         (Tensor, "plans"),
-        (c_int32, "batch"),
+        (c_int32, "batch plan_blocks"),
     )
 
 
@@ -92,7 +92,7 @@ class PackingJob(Structure):
     _fields_ = _fields(
         (Tensor, "plans"),
         (KeyRange, "keys"),
-        (c_int32, "q_len group tile_rows most_cuts most_splits"),
+        (c_int32, "q_len group tile_rows most_splits"),
     )
 
 

@@ -6,7 +6,6 @@ struct PackingJob {
   Tensor plans;
   KeyRange keys;
   int q_len, group, tile_rows;
-  int most_cuts;    // that the grid has blocks for
   int most_splits;  // that the host chose for tiles without cuts
 };
 
@@ -41,20 +40,18 @@ __global__ void __launch_bounds__(1024)
   int mine = 0, cuts, all_cuts;
   for_own_queries(job, [&](int, bool is_cut) { mine += is_cut; });
   scan_block(mine, cuts, all_cuts);
-  // If there are too many, an even share of them is made.
-  const int spacing = max(ceil_div(all_cuts, job.most_cuts), 1);
 
   TilePlan& plan = TilePlan::of(job.plans, blockIdx.x);
   for_own_queries(job, [&](int query, bool is_cut) {
     const int row = query * job.group;
     int tile = ceil_div(row, job.tile_rows);
-    if (is_cut && ++cuts % spacing == 0) plan.bounds()[tile + cuts / spacing - 1] = row;
+    if (is_cut) plan.bounds()[tile + cuts++] = row;
     for (; tile * job.tile_rows < row + job.group; ++tile)
-      plan.bounds()[tile + cuts / spacing] = tile * job.tile_rows;
+      plan.bounds()[tile + cuts] = tile * job.tile_rows;
   });
   if (threadIdx.x == 0) {
     const int rows = job.q_len * job.group, uncut = ceil_div(rows, job.tile_rows);
-    plan.tiles = uncut + all_cuts / spacing;
+    plan.tiles = uncut + all_cuts;
     // Cuts make blocks too, so fewer splits fill the GPU.
     plan.splits = ceil_div(uncut * job.most_splits, plan.tiles);
     plan.bounds()[plan.tiles] = rows;

@@ -42,7 +42,7 @@ def prepare_attention(hardware: Hardware, form: AttentionCall) -> Enqueue:
         band = band_of(call)
         start, stop = band.span(0, sizes.q_len)
         rest = scoring(call.scoring, band), stored(call.kv)
-        packed = is_packed(call, rest[0].keys)
+        packed = is_packed(rest[0].keys)
         return forward_pass(variant_of(call.scoring), packed).enqueue(
             queue, call, min(stop - start, band.width), *rest, packed=packed
         )

@@ -73,11 +73,11 @@ class ForwardPass:
         blocks, plans = self._blocks * splits, ABSENT
         if packed:
             tile_rows = self._chosen.tiling.rows
-            plans, room = plan_tiles(
+            plans, job.plan_blocks = plan_tiles(
                 queue, self._sizes, job.scoring.keys, tile_rows, splits
             )
             job.plans, job.batch = plans, batch
-            blocks = self._blocks // forward.row_tiles * room
+            blocks = self._blocks // forward.row_tiles * job.plan_blocks
         queue.launch(self._chosen.kernel, blocks, self._threads, job)
         if splits > 1:
             warps = batch * heads * q_len * ceil_div(value_dim, _MERGE_COLUMNS)

@@ -68,6 +68,10 @@ def serving(new, dim, dtype, stored=None, q_len=2048):
     return q, k, keys
 
 
+def packed_prompts(new, dim, dtype):
+    prefill(new, dim, dtype, key_range=(new((2, 2048), np.int32), None))
+
+
 def float8_steps(new, dim, dtype):
     q, k, keys = serving(new, dim, dtype, ml_dtypes.float8_e4m3fn, q_len=2)
     pk.lightning_indexer(q, k, q[..., 0], 64, backend="cupy", **keys)
@@ -94,6 +98,7 @@ CASES = [
     *((gpu, *case) for gpu in ("H100", "A100") for case in COMMON),
     ("H100", float8_steps, 128, np.float16),
     ("A100", serving, 128, BFLOAT16),
+    ("H100", packed_prompts, 128, BFLOAT16),
     ("T4", float8_steps, 32, BFLOAT16),
     ("H100", learnt_bias, 128, BFLOAT16),
     ("A100", learnt_bias, 64, np.float16),
