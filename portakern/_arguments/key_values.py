@@ -5,7 +5,7 @@ from typing import Any
 from portakern._arguments.casts import unmixed
 from portakern._arguments.frame import Frame, broadcasts
 from portakern._arguments.limits import check_axes, check_product
-from portakern._arguments.placement import extremes
+from portakern._arguments.placement import greatest
 from portakern._arguments.scalars import number
 from portakern._contract.calls import KeyValues
 from portakern._contract.dtypes import EIGHT_BITS, FLOATS, Array
@@ -137,9 +137,9 @@ def _check_table(frame: Frame, pool: Operand, value: Any) -> Operand:
 
 
 def _check_entries(table: Array, library: Library, pool: Array) -> None:
-    span = extremes(table, library)
-    if span is not None and span[1] >= pool.shape[0]:
+    last = greatest(table, library)
+    if last is not None and last >= pool.shape[0]:
         raise ValueError(
             f"block_table must name pages below {pool.shape[0]}, the size of the pool, "
-            f"or be negative where there is none, got {span[1]}"
+            f"or be negative where there is none, got {last}"
         )

@@ -41,8 +41,18 @@ def as_index(array: Array, library: Library) -> Array:
     return library.xp.astype(array, library.xp.int32, copy=False)
 
 
+def greatest(array: Array, library: Library) -> int | None:
+    """Return the greatest value, unless there is none or reading it would stall."""
+    values = library.host_view(array)
+    if values is None or values.size == 0:
+        return None
+    if values.size < _FEW:
+        return values.item(values.argmax())  # type: ignore[no-any-return]
+    return int(without_repeats(values).max())
+
+
 def extremes(array: Array, library: Library) -> tuple[int, int] | None:
-    """Return the least and greatest value, unless reading them would stall."""
+    """Likewise return the least and the greatest."""
     values = library.host_view(array)
     if values is None or values.size == 0:
         return None

@@ -6,7 +6,7 @@ from portakern._arguments.frame import Frame, Layout, one_of
 from portakern._arguments.key_values import check_key_values
 from portakern._arguments.limits import SLOTS, check_size
 from portakern._arguments.operands import attend, lower_scoring
-from portakern._arguments.placement import extremes
+from portakern._arguments.placement import greatest
 from portakern._contract.calls import AttentionCall, KeyRange, KeyValues
 from portakern._contract.dtypes import Array
 from portakern._libraries import Library
@@ -81,9 +81,9 @@ def _check_indices(frame: Frame, kv: KeyValues, value: Any) -> Operand:
 
 
 def _check_values(indices: Array, library: Library, kv: KeyValues) -> None:
-    span = extremes(indices, library)
-    if span is not None and span[1] >= kv.kv_len:
+    last = greatest(indices, library)
+    if last is not None and last >= kv.kv_len:
         raise ValueError(
             f"indices must be below kv_len, {kv.kv_len}, or negative for an unused "
-            f"slot, got {span[1]}"
+            f"slot, got {last}"
         )

@@ -205,7 +205,7 @@ def test_an_infinite_scale_does_not_hide_its_key(target, rng, shape):
 def _unchecked():
     """As where reading the table would stall a device or a trace."""
     forget_plans()
-    with mock.patch("portakern._arguments.key_values.extremes", return_value=None):
+    with mock.patch("portakern._arguments.key_values.greatest", return_value=None):
         yield
     forget_plans()
 

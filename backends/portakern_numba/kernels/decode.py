@@ -2,7 +2,8 @@
 
 Vectors run along the head instead, and k and v are read where they lie, once for
 the whole group. Memory is the limit, so each product prefetches for the next.
-Where the heads of a token lie together, a task takes several, to read in sequence.
+Where the heads of a token or of a small page lie together, a task takes several, to
+read in sequence.
 """
 
 from math import inf
@@ -11,7 +12,7 @@ from portakern_numba.jobs import AttentionJob, AttentionScratch
 from portakern_numba.kernels.addends import read_addends, with_marks
 from portakern_numba.kernels.blocks import Block, Region, later_head, read_block
 from portakern_numba.kernels.key_range import share_of
-from portakern_numba.kernels.pages import Keys, is_strided, list_stored
+from portakern_numba.kernels.pages import Keys, by_page, is_strided, list_stored
 from portakern_numba.kernels.scales import OF_K, OF_V, scale_columns, stage_stored
 from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.softmax import (
@@ -86,13 +87,17 @@ def _share_of_tile(
 ) -> Upcoming:
     """Give each head of a task its part of a tile to prefetch, in memory order."""
     heads, (_, head_stride, key_stride, step) = job.tiling.heads, tensor.strides
+    if not 0 < head_stride < abs(key_stride):  # A token's heads lie apart.
+        tile, heads, part = _of_head(tile, part), 1, 0
     block, first, count, chosen = tile
     first, stop = share_of(first, first + count, part, heads)
     size, count = (heads - 1) * head_stride + tensor.width * step, stop - first
     if size == key_stride and is_strided(tile, job.kv):
         count, size = min(count, 1), count * size
-    list_stored(scratch.upcoming, tensor, job.kv, Keys(block, first, count, chosen))
-    return upcoming_runs(scratch.upcoming, count, size)
+    share = Keys(block, first, count, chosen)
+    list_stored(scratch.upcoming, tensor, job.kv, share)
+    rows = upcoming_runs(scratch.upcoming, count, size)
+    return by_page(rows, job.kv, share) if size == key_stride else rows
 
 
 @routine

@@ -37,7 +37,8 @@ def weigh_parts(scratch: Any, row: int, parts: int) -> None:
         if weights[part] == -inf:
             values[part] = BLANK
         else:
-            weights[part] = math.exp((weights[part] - row_max[0]) + scratch.rests[part])
+            logit = (weights[part] - row_max[0]) + scratch.rests[part]
+            weights[part] = math.exp(logit) if logit else 1.0
             row_sum[0] += weights[part]
 
 

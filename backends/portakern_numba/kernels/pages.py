@@ -12,6 +12,7 @@ from portakern_numba.kernels.blocks import Block, list_evenly, list_keys
 from portakern_numba.kernels.rows import locate, read_index
 from portakern_numba.kernels.tile import fill
 from portakern_numba.simd import Pointer, Tensor, address_of, extra, inline, routine
+from portakern_numba.simd.prefetching import Upcoming, upcoming_runs
 
 
 class Keys(NamedTuple):
@@ -69,6 +70,18 @@ def _list_paged(
         list_evenly(addresses + listed, start, tensor.strides[2], run)
         listed, entry, row = listed + run, entry + 1, 0
     return True
+
+
+@extra
+def by_page(rows: Upcoming, kv: KeyValues, keys: Keys) -> Upcoming:
+    """Join adjacent rows into the pages that begin among them, to prefetch faster."""
+    page_size, pages = kv.k.shape[2], 0
+    if not kv.block_table.address or address_of(keys.chosen) or page_size > keys.length:
+        return rows
+    for key in range(-keys.first % page_size, keys.length, page_size):
+        rows.addresses[pages] = rows.addresses[key]
+        pages += 1
+    return upcoming_runs(rows.addresses, pages, page_size * rows.size)
 
 
 @extra

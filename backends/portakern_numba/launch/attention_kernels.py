@@ -62,7 +62,7 @@ class Planner:
             kv.value_dim,
         )
         self.slots = 0 if form.indices is None else form.indices.shape[3]
-        self.itemsize = ITEMSIZE[stored]
+        self.itemsize, self.is_paged = ITEMSIZE[stored], kv.block_table is not None
         is_even = form.q.shape[3] % 2 == 0  # Else a key's last pair reaches past it.
         self.is_operand = is_even if self.paired else stored == acc_dtype
         self.ragged = any(n % precision.lanes for n in (form.q.shape[3], kv.value_dim))
@@ -140,6 +140,7 @@ class Planner:
             self.value_dim,
             rough_count(keys),
             head_stride if heads_adjoin else 0,
+            max(head_stride, 0) if self.is_paged and not self.slots else 0,
             self.slots,
             self.floor,
             self.extras,

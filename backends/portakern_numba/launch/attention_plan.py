@@ -34,6 +34,7 @@ _SMALL_TASK = 4e6  # Below this much work, a task takes several heads.
 _MOST_DECODE_KEYS = 384
 _PAGE = 4096
 CLOSE_STRIDE = 256  # Rows farther apart than this compete for cache sets.
+_RUN_BYTES = 8 << 10  # of a page, that a task reads together
 _DECODE_TILE_BYTES = 128 << 10
 
 
@@ -60,6 +61,7 @@ def plan_attention(
     value_dim: int,
     keys: int,
     head_stride: int,
+    page_stride: int,
     slots: int,
     floor: float,
     extras: bool,
@@ -68,6 +70,7 @@ def plan_attention(
 ) -> Plan:
     """`head_stride` is that of k if a token's heads lie together, and else zero.
 
+    `page_stride` is that of a pool, and else zero.
     `slots` counts a query's indices, and is zero in dense attention.
     """
     batch, q_heads, q_len, head_dim = q_shape
@@ -98,6 +101,10 @@ def plan_attention(
         heads = _divisor(kv_heads, _PAGE // head_stride)
         fitting = round_up(ceil_div(_DECODE_TILE_BYTES, heads * head_stride), 16)
         tiling = tiling._replace(heads=heads, keys=min(tiling.keys, fitting))
+    elif decodes and page_stride and keys > tiling.keys:
+        # The hardware prefetches past a head's rows, and so fetches the next one's.
+        heads = _divisor(kv_heads, _RUN_BYTES // page_stride)
+        tiling = tiling._replace(heads=heads, keys=round_up(tiling.keys // heads, 16))
     elif not decodes:
         if rows <= FEW_ROWS and head_dim * precision.itemsize > CLOSE_STRIDE:
             tiling = tiling._replace(keys=_FEW_KEYS)
