@@ -5,7 +5,8 @@ TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 ARM := .venv-arm
 
-.PHONY: demo test test-arm lint docs bench bench-bfloat16 warm-kernels warm-bytecode
+.PHONY: demo test test-arm lint docs bench bench-bfloat16 bench-serving
+.PHONY: warm-kernels warm-bytecode
 
 demo: .venv/installed
 	$(BIN)/python -m portakern check
@@ -46,6 +47,11 @@ bench: .venv/tools
 bench-bfloat16: .venv/tools
 	$(BIN)/python -m benches -s bfloat16 --json docs/results/bfloat16/cpu.json
 	$(BIN)/python -m benches.report docs/results/bfloat16/cpu.json
+
+bench-serving: .venv/tools
+	$(BIN)/python -m benches -s serving -s cache_memory -s model \
+		--json docs/results/serving/cpu.json
+	$(BIN)/python -m benches.report docs/results/serving/cpu.json
 
 $(ARM)/installed: .venv/installed
 	micromamba create --quiet --yes --prefix $(abspath $(ARM)) --channel conda-forge \

@@ -23,12 +23,12 @@ SECTIONS = (
     "startup",
     "memory",
     "agreement",
-    "model",
     "finetune",
     "scaling",
     "sweep",
 )
-ON_REQUEST = ("bfloat16",)  # It needs a particular CPU.
+# These have results files of their own, so that each can be measured on another CPU.
+ON_REQUEST = ("bfloat16", "serving", "cache_memory", "model")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

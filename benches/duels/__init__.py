@@ -16,9 +16,9 @@ from benches.duels import (
     pair_bias,
 )
 
-_DUELS = [
+GENERAL = [
     *(*pair_bias.DUELS, *dropout.DUELS, *alibi.DUELS),
     *(*array_options.DUELS, *growing_cache.DUELS, *jax_jit.DUELS),
-    *(*caches.DUELS, *packed.DUELS, *merge.DUELS),
 ]
-BY_NAME = {duel.name: duel for duel in _DUELS}
+SERVING = [*caches.DUELS, *packed.DUELS, *merge.DUELS]
+BY_NAME = {duel.name: duel for duel in (*GENERAL, *SERVING)}

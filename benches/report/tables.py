@@ -130,6 +130,7 @@ COLUMNS: dict[str, Sequence[Column]] = {
         Column("Per pair", 0, lambda r: f"{r['seconds'] / r['pairs'] * 1e9:.2f} ns"),
     ],
 }
+COLUMNS |= {"serving": COLUMNS["workloads"], "cache_memory": COLUMNS["memory"]}
 
 
 def terminal_line(section: str, row: Row | None = None) -> str:

@@ -1,4 +1,4 @@
-"""The memory section's rows for steps of decoding that reach all of a 1 GB pool."""
+"""Peak memory of decoding steps that reach all of a 1 GB pool. It needs Linux."""
 
 import json
 import sys

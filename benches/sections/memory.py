@@ -8,7 +8,6 @@ from dataclasses import replace
 from benches.harness import fresh, resident
 from benches.harness.section import Row, Settings
 from benches.harness.workload import Workload
-from benches.sections import cache_memory
 from benches.sections.scaling import lengthen
 
 _LIMIT = 64e6
@@ -44,7 +43,6 @@ def run(settings: Settings) -> Iterator[Row]:
         work.bind(work.make_inputs(), settings.backend)()
         sizes = fresh.measure(__name__, work, settings.backend, **resident.ENVIRONMENT)
         yield {"name": name, "shape": str(work), "target": limit} | sizes
-    yield from cache_memory.run(settings)
     # Not at the top, where it would load PyTorch into the other cases' processes.
     from benches.sections import training_memory
 

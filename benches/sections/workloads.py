@@ -1,6 +1,6 @@
 """Time the whole workloads of `benches.duels` beside their yardsticks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from benches import duels
 from benches.duels.base import Duel
@@ -27,6 +27,6 @@ def measure(duel: Duel, settings: Settings) -> Row:
     return about | compare(timings.pop(OURS), timings)
 
 
-def run(settings: Settings) -> Iterator[Row]:
-    for name in filter(settings.selects, duels.BY_NAME):
+def run(settings: Settings, listed: Sequence[Duel] = duels.GENERAL) -> Iterator[Row]:
+    for name in filter(settings.selects, (duel.name for duel in listed)):
         yield measure(duels.BY_NAME[name], settings)

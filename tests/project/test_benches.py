@@ -100,15 +100,17 @@ def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(training_memory, "PEERS", {"SDPA": pair_bias.SDPA})
     path = tmp_path / "cpu.json"
     sections = ["targets", "workloads", "sweep", "scaling", "agreement", "memory"]
+    sections += "serving", "cache_memory"
     harness.main(["--quick", f"--json={path}", *(f"-s{name}" for name in sections)])
     harness.main(["import", "-sstartup", f"--json={path}"])
     assert "tiny decode" in capsys.readouterr().out
 
     results = json.loads(path.read_text())
     assert len(results["targets"]) == len(targets.CASES)
-    assert [row["name"] for row in results["workloads"]] == list(duels.BY_NAME)
-    assert all(row["speedup"] > 0 for row in results["workloads"])
-    _, pool, ours, sdpa = results["memory"]
+    duelled = results["workloads"] + results["serving"]
+    assert [row["name"] for row in duelled] == list(duels.BY_NAME)
+    assert all(row["speedup"] > 0 for row in duelled)
+    (_, ours, sdpa), (pool,) = results["memory"], results["cache_memory"]
     assert pool["results"] == 2 * 32 * 16 * 2
     assert (ours["target"], sdpa["target"]) == (200e6, None)
     assert ours["results"] == sdpa["results"] == 4 * (4 * 2 * 4 * 40 * 16 + 4 * 40 * 40)
