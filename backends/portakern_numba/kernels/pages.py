@@ -74,9 +74,9 @@ def _list_paged(
 
 @extra
 def by_page(rows: Upcoming, kv: KeyValues, keys: Keys) -> Upcoming:
-    """Join adjacent rows into the pages that begin among them, to prefetch faster."""
+    """Prefetch the pages that begin among adjacent rows, if they are as much memory."""
     page_size, pages = kv.k.shape[2], 0
-    if not kv.block_table.address or address_of(keys.chosen) or page_size > keys.length:
+    if not kv.block_table.address or address_of(keys.chosen) or keys.length % page_size:
         return rows
     for key in range(-keys.first % page_size, keys.length, page_size):
         rows.addresses[pages] = rows.addresses[key]

@@ -25,7 +25,9 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 def cached(name: str, build: Callable[[], bytes]) -> bytes:
     """Return the object code stored under this name, building it if need be."""
-    filename = f"{name}-{_AS_IMPORTED}.o"
+    # Only kernels that read bfloat16 can differ in how they multiply it.
+    pairs = f"-{TARGET.pair_product}" if "bfloat16" in name else ""
+    filename = f"{name}{pairs}-{_AS_IMPORTED}.o"
     for folder in _folders():
         with suppress(OSError):
             stored = (folder / filename).read_bytes()
@@ -48,7 +50,8 @@ def _fingerprint() -> str:
     sources = [source for x in folders for source in sorted(x.rglob("*.py"))]
     versions = llvmlite.__version__, sys.version
     headers = ARRAY_DATA, TUPLE_ITEMS  # Builds of one Python version may differ.
-    digest = hashlib.sha256(repr((TARGET, versions, headers)).encode())
+    target = TARGET._replace(pair_product=None)
+    digest = hashlib.sha256(repr((target, versions, headers)).encode())
     for source in sources:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]

@@ -38,7 +38,7 @@ from tests.support.spies import spy_on_loads
 )
 def test_only_calls_that_need_the_extras_build_them(rng, name, extras):
     options = cases.attention_options(rng, cases.SMALL)[name]
-    with spy_on_loads("attention", "backward") as loads:
+    with spy_on_loads("attention_kernels", "backward") as loads:
         checks.check_backward(NUMBA, *cases.backward_inputs(rng), **options)
     assert {load.extras for load in loads if load.name != "merge.merge"} == {extras}
 

@@ -46,7 +46,7 @@ def test_the_software_form(python):
 )
 def test_only_bfloat16_throughout_is_paired(rng, dtype, kv_dtype):
     dtypes = {"dtype": dtype, "kv_dtype": kv_dtype}
-    with spy_on_loads("attention", "backward", "indexer") as loads:
+    with spy_on_loads("attention_kernels", "backward", "indexer") as loads:
         checks.check_backward(NUMBA, *cases.backward_inputs(rng, **dtypes))
         checks.check_indexer(NUMBA, *cases.indexer_inputs(rng, **dtypes), 5)
     loaded = {load.name: load.stored for load in loads}
