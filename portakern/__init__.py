@@ -5,10 +5,11 @@ from portakern._ops.attention import attention
 from portakern._ops.backward import attention_backward
 from portakern._ops.indexer import lightning_indexer
 from portakern._ops.merge import merge_attention
+from portakern._ops.neighborhood import neighborhood_indices
 from portakern._ops.packed import packed_key_range
 from portakern._ops.quantize import quantize
 from portakern._ops.rope import qk_norm_rope, rope
-from portakern._ops.sparse import sparse_attention
+from portakern._ops.sparse import sparse_attention, sparse_attention_backward
 from portakern._ops.weights import attention_weights
 from portakern._tables.rope import (
     axial_rope_tables,
@@ -31,6 +32,7 @@ __all__ = [
     "get_num_threads",
     "lightning_indexer",
     "merge_attention",
+    "neighborhood_indices",
     "packed_key_range",
     "qk_norm_rope",
     "quantize",
@@ -39,4 +41,5 @@ __all__ = [
     "rope_tables_from_config",
     "set_num_threads",
     "sparse_attention",
+    "sparse_attention_backward",
 ]

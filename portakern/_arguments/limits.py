@@ -13,6 +13,7 @@ from portakern._contract.calls import Call, KeyedCall, Result, RopeCall
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import arrays_of, destinations, replace
 from portakern._contract.key_range import band_of, bounds_of, ranges_on_host
+from portakern._contract.lists import is_sparse
 from portakern._dispatch import _caller_level
 from portakern._libraries import Library, is_symbolic
 from portakern._libraries.base import is_compiling
@@ -24,6 +25,8 @@ HEAD_SIZE = 24
 HEADS = 32
 SLOTS = 32
 PACKED = 32
+GRID = 30
+NEIGHBORS = 32
 ELEMENTS = 56
 KEYS_SEEN = 36
 WORK = 62
@@ -77,8 +80,10 @@ def check_call(call: Call, library: Library, backend: str | None, count: int) ->
     per_key, keys = _work_per_key(call), keys_listed(call)
     harmless = min(2**_LONG_WORK // per_key, 2**KEYS_SEEN)
     harmless = harmless if harmless >= _FEWEST_KEYS else -1
-    if call.name != "sparse_attention":
+    if not is_sparse(call):
         keys = max(keys, _LONGEST_SHARED)
+    elif call.k_block is not None:
+        keys = call.indices.shape[-1] * call.k_block
     if keys > harmless:
         apply(_check_work, call, library, backend, per_key, harmless)
 
@@ -101,12 +106,13 @@ def _check_work(
     call: KeyedCall, library: Library, backend: str | None, per_key: int, harmless: int
 ) -> None:
     most = mean = keys_listed(call)
-    if most > harmless and call.name != "sparse_attention":
+    if most > harmless and not is_sparse(call):
         most = mean = band_of(call).width
     if most <= harmless:
         return
     on_host, keys = library.host_view(call.q) is not None, call.scoring.keys
     bounds = {n: x for n, x in arrays_of(call).items() if n in keys._fields}
+    bounds = {} if is_sparse(call) else bounds  # Every slot is read.
     if bounds and backend != "portable":  # It skips keys by the numbers alone.
         if not on_host:
             return  # They may rule out every key, and reading them would stall.
@@ -116,6 +122,8 @@ def _check_work(
         most, mean = _count_keys(replace(call, **views))
 
     cure = "; narrow them with window or key_range"
+    if is_sparse(call):
+        cure = "; list fewer"
     if bounds and backend == "portable":
         cure += ", in which this back end counts only ints"
     check_size("a query", "keys in range", most, KEYS_SEEN, cure)

@@ -2,7 +2,8 @@
 
 An array field declares its axes, which is all that batching, ``vmap`` and Dask know
 of it. An axis marked ``?`` may have size 1, and then broadcasts. An option's default
-means that it is not set. A block table renames some axes: see `fields.fields_of`.
+means that it is not set. A block table and indices rename some axes: see
+`fields.fields_of`.
 """
 
 from collections.abc import Callable
@@ -21,6 +22,7 @@ PerKey: TypeAlias = Annotated[Array, "batch? kv_heads? keys?"]
 PerQuery: TypeAlias = Annotated[Array, "batch q_heads queries"]
 QueryIndex: TypeAlias = Annotated[Array, "batch? queries?"]
 PerPair: TypeAlias = Annotated[Array, "batch? q_heads? queries? keys?"]
+Lists: TypeAlias = Annotated[Array, "batch? kv_heads? queries slots"]
 
 
 class Result(NamedTuple):
@@ -187,14 +189,19 @@ class AttentionCall(NamedTuple):
 
     `return_rest` goes with that, and adds what rounding took from ``lse``: see `lse`.
 
-    With `indices`, a query sees only the keys in its slots. A negative index is an
-    unused slot. One of ``kv_len`` or more gives NaN in the rows that read it.
+    With `indices`, a query sees only those keys of its *list* that are in its range,
+    and a key counts as often as it is listed. Query ``i`` has list ``i // q_block``,
+    and the index ``b`` stands for the keys from ``b * k_block`` to the next such
+    multiple or ``kv_len``: see `lists`. A negative index is an unused slot. One past
+    the keys gives NaN to all the list's queries, whatever else hides it. Beside the
+    scale and the range, the scoring may then have only a bias, whose last axis counts
+    slots, and that only without blocks.
     """
 
     q: Queries
     kv: KeyValues
     scoring: Scoring
-    indices: Annotated[Array, "batch kv_heads? queries slots"] = None
+    indices: Lists = None
     sinks: Annotated[Array, "q_heads"] = None  # in the accumulation dtype, as lse is
     return_lse: bool = False
     unrounded: bool = False  # The result has the accumulation dtype instead of q's.
@@ -203,6 +210,8 @@ class AttentionCall(NamedTuple):
     lse_out: Annotated[PerQuery, WRITTEN] = None
     return_rest: bool = False
     rest_out: Annotated[PerQuery, WRITTEN] = None
+    q_block: int | None = None  # None is 1
+    k_block: int | None = None
 
     @property
     def name(self) -> str:
@@ -223,10 +232,12 @@ class AttentionCall(NamedTuple):
     def backward_rule(self) -> BackwardRule | None:
         def build(results: Results, douts: Results) -> BackwardCall:
             (out, lse), (dout, dlse) = results, douts
-            return BackwardCall(*self[:3], out, dout, lse, dlse, False, self.seq_major)
+            call = BackwardCall(*self[:3], out, dout, lse, dlse, False, self.seq_major)
+            return call._replace(
+                indices=self.indices, q_block=self.q_block, k_block=self.k_block
+            )
 
-        has_kernel = self.indices is None and not self.kv.is_cache
-        return BackwardRule(build, ("q", "k", "v")) if has_kernel else None
+        return None if self.kv.is_cache else BackwardRule(build, ("q", "k", "v"))
 
 
 class BackwardCall(NamedTuple):
@@ -234,6 +245,9 @@ class BackwardCall(NamedTuple):
 
     With `return_dbias` or `return_dmask`, never both, a fourth result is the logits'
     gradient, summed to that array's shape. It has the accumulation dtype.
+
+    `indices` and the blocks are those of `AttentionCall`. An index past the keys makes
+    its queries' ``dq`` NaN, and may do so to the other gradients that they add to.
     """
 
     q: Queries
@@ -252,10 +266,14 @@ class BackwardCall(NamedTuple):
     return_dbias: bool = False
     return_dmask: bool = False
     lse_rest: PerQuery = None  # If it is given, `lse` is not refined.
+    indices: Lists = None
+    q_block: int | None = None
+    k_block: int | None = None
 
     @property
     def name(self) -> str:
-        return "attention_backward"
+        is_dense = self.indices is None
+        return "attention_backward" if is_dense else "sparse_attention_backward"
 
     @property
     def addend(self) -> str | None:
@@ -264,7 +282,7 @@ class BackwardCall(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return _any_empty(self.q) or self.kv.is_empty
+        return _any_empty(self.q, self.indices) or self.kv.is_empty
 
     @property
     def results(self) -> list[Result]:
@@ -340,6 +358,7 @@ class IndexerCall(NamedTuple):
         return None
 
 
+ListingCall: TypeAlias = AttentionCall | BackwardCall
 KeyedCall: TypeAlias = AttentionCall | BackwardCall | WeightsCall | IndexerCall
 Call: TypeAlias = RopeCall | KeyedCall
 

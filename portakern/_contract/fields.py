@@ -1,10 +1,12 @@
 """Read and rebuild call records by the names of their fields, at any depth."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar, cast, get_args
+from itertools import product
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast, get_args
 
 from portakern._contract.calls import WRITTEN, Call, KeyValues, RopeCall
 from portakern._contract.dtypes import Array, dtype_name
+from portakern._contract.lists import is_sparse
 
 AnyCall = TypeVar("AnyCall", bound=Call)
 
@@ -47,21 +49,36 @@ _DEFAULTS = {x: {n: f.default for n, f in FIELDS[x].items()} for x in FIELDS}
 _ARRAYS = {x: [(n, f) for n, f in FIELDS[x].items() if f.axes] for x in FIELDS}
 _POOL_AXES = {"batch": "pages", "keys": "page_rows"}
 _VARYING = "keys", "pages", "entries"
+_Way: TypeAlias = tuple[bool, bool, bool]
 
 
-def _pooled(name: str, field: Field) -> Field:
-    if name not in KeyValues._fields or "keys" not in field.axes:
-        return field
-    return field._replace(axes=tuple(_POOL_AXES.get(x, x) for x in field.axes))
+def _renamed(name: str, field: Field, way: _Way) -> Field:
+    is_paged, has_lists, shares_lists = way
+    names = {}
+    if is_paged and name in KeyValues._fields and "keys" in field.axes:
+        names = _POOL_AXES
+    elif has_lists and name in ("bias", "dbias_out"):
+        names = {"keys": "slots"}
+    elif shares_lists and name == "indices":
+        names = {"queries": "lists"}
+    return field._replace(axes=tuple(names.get(x, x) for x in field.axes))
 
 
-_PAGED = {x: {n: _pooled(n, f) for n, f in FIELDS[x].items()} for x in FIELDS}
+_RENAMED = {
+    way: {x: {n: _renamed(n, f, way) for n, f in FIELDS[x].items()} for x in FIELDS}
+    for way in product((False, True), (False, True), (False, True))
+}
 
 
 def fields_of(call: Call) -> dict[str, Field]:
-    """Declare this very call's fields. A pool has no batch axes, and no ``keys``."""
+    """Declare this very call's fields.
+
+    A pool has no batch axes, and no ``keys``. With indices, a bias has ``slots`` for
+    ``keys``, and with `q_block` the indices have ``lists`` for ``queries``.
+    """
     is_paged = not isinstance(call, RopeCall) and call.kv.block_table is not None
-    return (_PAGED if is_paged else FIELDS)[type(call)]
+    shares_lists = is_sparse(call) and call.q_block is not None
+    return _RENAMED[is_paged, is_sparse(call), shares_lists][type(call)]
 
 
 def flatten(record: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from portakern._contract.calls import (
     AttentionCall,
+    BackwardCall,
     BackwardRule,
     Call,
     KeyValues,
@@ -153,7 +154,7 @@ class Pullback(NamedTuple):
         if isinstance(call, RopeCall):
             operation = "rope" if call.q_weight is None else "qk_norm_rope"
             names = [name for name in names if name in _TABLES]
-        elif operation == "attention_backward":
+        elif isinstance(call, BackwardCall):
             operation += " (a second derivative of attention)"
         warn_once(
             f"no kernel gives the gradient of {operation} with respect to "

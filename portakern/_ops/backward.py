@@ -1,19 +1,14 @@
 """The public call for attention's gradients."""
 
-from typing import Any
-
-from portakern._arguments.casts import in_dtype
 from portakern._arguments.dropout import with_dropout
 from portakern._arguments.frame import Frame, Layout
+from portakern._arguments.gradients import differentiate
 from portakern._arguments.key_range import MOVING, Bounds, Window, lower_key_range
 from portakern._arguments.key_values import check_key_values, refuse_eight_bits
 from portakern._arguments.operands import lower_scoring
-from portakern._arguments.scalars import flag
-from portakern._contract.calls import BackwardCall
+from portakern._contract.calls import AttentionCall
 from portakern._contract.dtypes import Array
-from portakern._libraries import Library
 from portakern._plans.signature import planned
-from portakern._plans.tape import Operand
 
 
 @planned(*MOVING, "seed")
@@ -95,50 +90,5 @@ def attention_backward(
     keys = lower_key_range(frame, kv, causal, window, q_offset, key_range, alibi_slopes)
     scoring = lower_scoring(frame, kv, keys, scale, softcap, mask, bias, alibi_slopes)
     scoring = with_dropout(frame, scoring, dropout, seed)
-    return_dbias = flag("return_dbias", return_dbias)
-    if return_dbias and bias is None:
-        raise ValueError(
-            "return_dbias needs a bias; to learn a float mask, pass it as bias="
-        )
-    shape = (*frame.lead.shape[:-1], kv.value_dim)
-    call = BackwardCall(
-        frame.lead,
-        kv,
-        scoring,
-        result=_like_result(frame, "out", out, shape),
-        dout=_like_result(frame, "dout", dout, shape),
-        lse=frame.per_query("lse", lse),
-        dlse=None if dlse is None else frame.per_query("dlse", dlse),
-        seq_major=frame.seq_major,
-        return_dbias=return_dbias,
-    )
-    dq, dk, dv, *dbias = frame.run(call, backend, len(call.results))
-    if k.dtype != v.dtype:  # as under autocast, where both were widened
-        dk, dv = in_dtype(dk, k.dtype), in_dtype(dv, v.dtype)
-    gradients = frame.leave(dq), frame.leave(dk), frame.leave(dv)
-    return (*gradients, _like_bias(frame, dbias[0], bias)) if dbias else gradients
-
-
-def _like_bias(frame: Frame, dbias: Operand, value: Any) -> Operand:
-    bias = frame.floats("bias", value)
-    dbias = dbias.squeeze(dbias.ndim - bias.ndim)
-    return dbias.then(_cast_like, frame.library, bias.dtype, dtype=bias.dtype)
-
-
-def _cast_like(dbias: Array, library: Library, name: str) -> Array:
-    """A NumPy bias may have a dtype that the call's library lacks."""
-    dtype = library.dtype(name, dbias)
-    with library.quietly():
-        return dbias if dtype is None else library.xp.astype(dbias, dtype, copy=False)
-
-
-def _like_result(
-    frame: Frame, name: str, value: Any, shape: tuple[int, ...]
-) -> Operand:
-    array = frame.main(name, value)
-    if array.shape != shape:
-        raise ValueError(
-            f"{name} must have the shape of attention's result, "
-            f"{frame.caller_shape(shape)}, got {frame.caller_shape(array.shape)}"
-        )
-    return array if array.dtype == frame.dtype else frame.summable(array)
+    forward, results = AttentionCall(frame.lead, kv, scoring), (out, dout, lse, dlse)
+    return differentiate(frame, forward, results, (k, v, bias), return_dbias, backend)

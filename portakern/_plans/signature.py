@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 MOST_PLANS = 1024
 # Their items are arguments. Any other list stands for an array.
-_SEQUENCES = ("window", "key_range", "out", "outs", "lses")
+_SEQUENCES = ("window", "key_range", "block_size", "out", "outs", "lses")
 _PAIRS = {name: (f"{name}[0]", f"{name}[1]") for name in _SEQUENCES}
 # Where kv_len is in the arguments that share the name of a field with that axis.
 _KEY_AXES = {
@@ -140,6 +140,8 @@ def _loosen(
         pool = signature[places["k"]] if "k" in places else None
         kv_len = _loosen_table(signature, places["block_table"], pool, seq_major)
         grown = {*grown} - {*KeyValues._fields} if kv_len else ()
+    if "indices" in places:  # A bias then has a value for each slot.
+        grown = {*grown} - {"bias"}
     for name in names:
         if name in moving and signature[at] is int and _moves(name, signature[at + 1]):
             signature[at + 1] = ...

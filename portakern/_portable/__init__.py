@@ -5,7 +5,15 @@ place, so it also suits immutable arrays and automatic differentiation.
 """
 
 from portakern._contract.dtypes import EIGHT_BITS, FLOATS
-from portakern._portable import attention, backward, indexer, rope, sparse, weights
+from portakern._portable import (
+    attention,
+    backward,
+    indexer,
+    rope,
+    sparse,
+    sparse_backward,
+    weights,
+)
 from portakern._portable.blocks import operation
 
 _KEYS = (
@@ -16,6 +24,8 @@ _SCORES = f"{_KEYS} softcap mask bias alibi_slopes dropout seed seeds batch_rows
 _VALUES = f"{_SCORES} v unrounded seq_major"
 _CACHE = "block_table k_scale k_factor"
 _ATTENTION = f"{_CACHE} v_scale v_factor sinks return_lse return_rest"
+_LISTS = f"{_KEYS} v indices q_block k_block bias unrounded seq_major"
+_BACKWARD = "result dout lse lse_rest dlse return_dbias"
 
 DTYPES = (*FLOATS, *EIGHT_BITS, "bool", "int32", "int64")
 OPERATIONS = {
@@ -26,15 +36,15 @@ OPERATIONS = {
     ),
     "attention": operation(attention.run, f"{_VALUES} {_ATTENTION}"),
     "attention_backward": operation(
-        backward.run,
-        f"{_VALUES} result dout lse lse_rest dlse return_dbias return_dmask",
+        backward.run, f"{_VALUES} {_BACKWARD} return_dmask"
     ),
     "attention_weights": operation(weights.run, f"{_SCORES} sinks"),
     "lightning_indexer": operation(
         indexer.run, f"{_KEYS} {_CACHE} weights top_k return_scores seq_major"
     ),
-    "sparse_attention": operation(
-        sparse.run, f"q k v scale indices unrounded seq_major {_ATTENTION}"
+    "sparse_attention": operation(sparse.run, f"{_LISTS} {_ATTENTION}"),
+    "sparse_attention_backward": operation(
+        sparse_backward.run, f"{_LISTS} {_BACKWARD}"
     ),
 }
 

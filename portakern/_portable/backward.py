@@ -36,7 +36,7 @@ class _KeySums:
         self.blocks[index] = self.blocks[index] + part
 
 
-class _PairSums:
+class PairSums:
     """The gradient of a mask or bias, in the blocks of the tiles that add to it."""
 
     def __init__(self, space: Workspace, shape: tuple[int, ...]) -> None:
@@ -88,7 +88,7 @@ def _padded(space: Workspace, part: Array, axis: int, before: int, size: int) ->
 def run(call: BackwardCall) -> Results:
     q, (k, v), space = call.q, call.kv[:2], Scorer(call)
     step, cost = plan_tiles(call)
-    dbias = _PairSums(space, tuple(call.results[3].shape)) if call.addend else None
+    dbias = PairSums(space, tuple(call.results[3].shape)) if call.addend else None
 
     def finish(blocks: list[Array], like: Array) -> Array:
         return space.narrow(space.xp.concat(blocks, axis=2), like, call.unrounded)
@@ -104,6 +104,19 @@ def run(call: BackwardCall) -> Results:
     return gradients if dbias is None else (*gradients, dbias.joined())
 
 
+def read_rows(
+    space: Workspace, call: BackwardCall, block: Block
+) -> tuple[Array, Array, Array]:
+    """Return a block's q and dout, and what the softmax takes from each gradient."""
+    q, out, dout = (
+        space.widen(take(x, *block)) for x in (call.q, call.result, call.dout)
+    )
+    delta = space.xp.sum(dout * out, axis=-1, keepdims=True)
+    if call.dlse is not None:
+        delta = delta - take(call.dlse, *block)[..., None]
+    return q, dout, delta
+
+
 def _differentiate(
     space: Scorer,
     call: BackwardCall,
@@ -111,20 +124,15 @@ def _differentiate(
     kv_heads: slice,
     dk: _KeySums,
     dv: _KeySums,
-    dbias: _PairSums | None,
+    dbias: PairSums | None,
 ) -> Array:
     """Return a block's ``dq``, and add its share to the other gradients."""
     xp, scoring = space.xp, call.scoring
-    q, out, dout = (
-        space.widen(take(x, *block)) for x in (call.q, call.result, call.dout)
-    )
+    q, dout, delta = read_rows(space, call, block)
     lse = take(call.lse, *block), take(call.lse_rest, *block)
     if call.lse_rest is None:  # Traced code cannot ask whether any row needs this.
         tiles = tiles_of(space, call, block, kv_heads, q)
         lse = refine(xp, lse[0], *exact_lse(space, tiles, q, None))
-    delta = xp.sum(dout * out, axis=-1, keepdims=True)
-    if call.dlse is not None:
-        delta = delta - take(call.dlse, *block)[..., None]
 
     dq = space.full(tuple(q.shape), 0.0)
     for run in space.key_blocks(block.queries):

@@ -11,6 +11,7 @@ from portakern._contract.backend import Operation
 from portakern._contract.calls import Call, KeyedCall, Results, RopeCall
 from portakern._contract.dtypes import Array, acc_dtype, dtype_name
 from portakern._contract.fields import arrays_of
+from portakern._contract.lists import blocks_of, is_sparse
 from portakern._contract.namespaces import namespace_of
 from portakern._portable.softmax import RunningSoftmax
 
@@ -64,11 +65,12 @@ def _void_results(call: Call) -> Results:
     )
 
 
-def keys_listed(call: Any) -> int:
-    """Count the keys that a query may choose from: its slots, or else all."""
-    is_sparse = call.name == "sparse_attention"
-    count: int = call.indices.shape[-1] if is_sparse else call.kv.kv_len
-    return count
+def keys_listed(call: KeyedCall) -> int:
+    """Count the keys that a query may choose from: those of its slots, or else all."""
+    if not is_sparse(call):
+        return call.kv.kv_len
+    slots: int = call.indices.shape[-1]
+    return slots * blocks_of(call).keys
 
 
 class Block(NamedTuple):

@@ -8,6 +8,7 @@ from portakern._contract.dtypes import FLOATS, Array, dtype_name
 from portakern._contract.key_range import FAR, band_of, bounds_of, shift_and_clip
 from portakern._portable.blocks import KEY_BLOCK, Block, Workspace, take
 from portakern._portable.dropout import kept
+from portakern._portable.softmax import weights_of
 
 
 class Scorer(Workspace):
@@ -17,6 +18,7 @@ class Scorer(Workspace):
         super().__init__(call.q)
         self.scoring, self.band = call.scoring, band_of(call)
         self._starts, self._stops = bounds_of(call)
+        self._kv_len = call.kv.kv_len
 
     def key_blocks(self, queries: slice) -> Iterator[slice]:
         """Yield the runs of a fixed grid of keys that the band leaves in play."""
@@ -35,12 +37,27 @@ class Scorer(Workspace):
         if cuts_start or cuts_stop:
             ahead = key - self.arange(queries)[:, None]
             in_band = (ahead >= band.band_start) & (ahead < band.band_stop)
-            visible = _both(visible, in_band)
+            visible = both(visible, in_band)
         if (starts := take(self._starts, rows, queries)) is not None:
-            visible = _both(visible, key >= starts[:, None, :, None])
+            visible = both(visible, key >= starts[:, None, :, None])
         if (stops := take(self._stops, rows, queries)) is not None:
-            visible = _both(visible, key < stops[:, None, :, None])
+            visible = both(visible, key < stops[:, None, :, None])
         return visible
+
+    def ranges(self, block: Block) -> tuple[Array | None, Array | None]:
+        """Give the queries' starts and stops, or None for those that hide nothing."""
+        xp, band, (rows, _, queries) = self.xp, self.band, block
+        query = self.arange(queries)[None, :]
+        start, stop = (take(x, rows, queries) for x in (self._starts, self._stops))
+        if queries.stop - 1 + band.band_start > 0 or band.start > 0:
+            edge = query + band.band_start
+            edge = xp.where(edge < band.start, band.start, edge)
+            start = edge if start is None else xp.maximum(start, edge)
+        if min(queries.start + band.band_stop, band.stop) < self._kv_len:
+            edge = query + band.band_stop
+            edge = xp.where(edge > band.stop, band.stop, edge)
+            stop = edge if stop is None else xp.minimum(stop, edge)
+        return start, stop
 
     def alibi(self, block: Block, run: slice) -> Array:
         """Give ``-slope * abs(p - j)``. Only the corner's distance can be large."""
@@ -87,10 +104,10 @@ class Tile:
             if dtype_name(mask) != "bool":
                 addends.append(space.widen(mask))
                 mask = (mask != FLOATS[dtype_name(mask)].lowest) & (addends[0] != -inf)
-            self.visible = _both(self.visible, mask)
+            self.visible = both(self.visible, mask)
         if scoring.bias is not None:
             addends.append(space.saturate(take(scoring.bias, *block, run)))
-            self.visible = _both(self.visible, addends[-1] != -inf)
+            self.visible = both(self.visible, addends[-1] != -inf)
         if scoring.alibi_slopes is not None:
             addends.append(space.alibi(block, run))
         if self.visible is not None:
@@ -121,11 +138,7 @@ class Tile:
 
     def weights(self, lse: Array, rest: Array) -> Array:
         """Give the softmax, before dropout."""
-        xp = self.space.xp
-        logs = self.logits - xp.where(lse == -inf, 0.0, lse)[..., None]
-        logs = logs - rest[..., None]
-        # Rounding of a huge lse must not lift a weight above 1.
-        return self.hide(xp.exp(xp.where(logs > 0, 0.0, logs)), 0.0)
+        return self.hide(weights_of(self.space.xp, self.logits, lse, rest), 0.0)
 
     def weigh(self, v: Array, weights: Array) -> Array:
         return self.space.grouped_product(self.drop(weights), self.keys(v))
@@ -150,5 +163,5 @@ class Tile:
         return self.space.xp.where(self._seen[..., None], rows, 0.0)
 
 
-def _both(first: Array | None, second: Array) -> Array:
+def both(first: Array | None, second: Array) -> Array:
     return second if first is None else first & second

@@ -52,6 +52,14 @@ class RunningSoftmax:
         return origin
 
 
+def weights_of(xp: Any, logits: Array, lse: Array, rest: Array) -> Array:
+    """Take a softmax again, given its ``lse`` and the rest of that."""
+    logs = logits - xp.where(lse == -inf, 0.0, lse)[..., None]
+    logs = logs - rest[..., None]
+    # Rounding of a huge lse must not lift a weight above 1.
+    return xp.exp(xp.where(logs > 0, 0.0, logs))
+
+
 def head_column(sinks: Array | None, heads: slice = slice(None)) -> Array | None:
     """Shape sinks to broadcast against ``(..., heads, queries, 1)``."""
     return None if sinks is None else sinks[heads][:, None, None]

@@ -12,6 +12,10 @@ MASKS = (
     "causal=False, window=None, q_offset=None, key_range=None, mask=None, bias=None, "
     "alibi_slopes=None, scale=None, softcap=None"
 )
+LISTS = (
+    "block_size=(1, 1), causal=False, q_offset=None, key_range=None, bias=None, "
+    "scale=None"
+)
 DROPOUT = "dropout=0.0, seed=None"
 CACHE = "block_table=None, k_scale=None, v_scale=None"
 TABLES = "dtype=None, like=None"
@@ -44,8 +48,15 @@ SIGNATURES = {
         "backend=None)"
     ),
     "sparse_attention": (
-        f"(q, k, v, indices, *, scale=None, sinks=None, {CACHE}, "
-        f"return_lse=False, {PLACE})"
+        f"(q, k, v, indices, *, {LISTS}, sinks=None, {CACHE}, return_lse=False, "
+        f"{PLACE})"
+    ),
+    "sparse_attention_backward": (
+        f"(dout, q, k, v, indices, out, lse, *, dlse=None, {LISTS}, "
+        "return_dbias=False, layout='bhsd', backend=None)"
+    ),
+    "neighborhood_indices": (
+        "(grid, kernel_size, *, dilation=1, periodic=False, like=None)"
     ),
     "quantize": "(x, dtype='int8')",
     "available_backends": "()",

@@ -28,7 +28,7 @@ _REQUIRED = {
     **{name: _floats(8) for name in ("q_weight", "k_weight")},
     "outs": [_floats(*SHAPE), _floats(*SHAPE)],
     "lses": [_floats(*SHAPE[:-1]), _floats(*SHAPE[:-1])],
-    "indices": _ints(4, 2, 4, 4, 3),
+    "indices": _ints(4, 2, 4, 4, 4),
     "top_k": 3,
 }
 # Some options show their effect only beside another.
@@ -37,6 +37,7 @@ _QUANTIZED = {name: _ints(9, *SHAPE).astype(np.int8) for name in "kv"}
 _QUANTIZED |= {"k_scale": 0.5, "v_scale": 0.5}
 # Others can be given only beside these.
 _BESIDE = {"block_table": {"q_offset": 0}, "k_scale": _QUANTIZED, "v_scale": _QUANTIZED}
+_BESIDE["block_size"] = {"bias": None, "indices": _ints(2, 2, 4, 4, 3)}
 _SCALES = [None, 0.25, 2, np.array(0.75), _floats(*SHAPE[:-1]), _floats(1, 4, 1)]
 
 OTHER_VALUES = {
@@ -44,6 +45,7 @@ OTHER_VALUES = {
     "outs": [_REQUIRED["outs"][::-1], _REQUIRED["outs"][:1]],
     "lses": [_REQUIRED["lses"][::-1], tuple(_REQUIRED["lses"][::-1])],
     "top_k": [2, 1],
+    "block_size": [(1, 2), [1, 3], (np.int64(1), 2)],
     "causal": [False, 0],
     "window": [(1, 0), (0, 1), [2, None], (1, None)],
     "q_offset": [1, -1, -(2**70), np.array([1, -1]), np.array(1), [2, -2]],

@@ -68,10 +68,11 @@ def indexer_inputs(rng, shape=SMALL, dtype="float32", kv_dtype=None, layout="bhs
     return in_layout(q, layout), in_layout(k, layout), weights
 
 
-def key_lists(rng, shape=SMALL, slots=19, heads=None):
+def key_lists(rng, shape=SMALL, slots=19, heads=None, block_size=(1, 1)):
     """Indices for sparse attention, with repeats and unused slots."""
-    size = (*shape.batch, heads or shape.kv_heads, shape.q_len, slots)
-    return rng.integers(-1 - shape.kv_len // 8, shape.kv_len, size, np.int32)
+    lists, blocks = -(-shape.q_len // block_size[0]), -(-shape.kv_len // block_size[1])
+    size = (*shape.batch, heads or shape.kv_heads, lists, slots)
+    return rng.integers(-1 - blocks // 8, blocks, size, np.int32)
 
 
 def tables(rng, shape, dtype="float32"):

@@ -62,32 +62,38 @@ def assert_attended(target, q, results, expected):
     assert not out[~expected[0].any(-1)].any(), "a query that sees no key gets zeros"
 
 
+def _passes(module, inputs):
+    """Indices after q, k and v make the two passes sparse."""
+    name = "attention" if len(inputs) == 3 else "sparse_attention"
+    return getattr(module, name), getattr(module, f"{name}_backward")
+
+
 def gradients(
-    target, dout, q, k, v, *, dlse=None, sinks=None, return_dbias=False, **options
+    target, dout, *inputs, dlse=None, sinks=None, return_dbias=False, **options
 ):
     """Run the forward pass and then the backward one."""
-    saved = target.run(pk.attention, q, k, v, sinks=sinks, return_lse=True, **options)
-    inputs, options = (dout, q, k, v, *saved), options | {"return_dbias": return_dbias}
-    return target.run(pk.attention_backward, *inputs, dlse=dlse, **options)
+    forward, backward = _passes(pk, inputs)
+    saved = target.run(forward, *inputs, sinks=sinks, return_lse=True, **options)
+    options = options | {"dlse": dlse, "return_dbias": return_dbias}
+    return target.run(backward, dout, *inputs, *saved, **options)
 
 
-def check_backward(target, dout, q, k, v, **options):
+def check_backward(target, dout, *inputs, **options):
     """A bias's gradient is checked too."""
     options.setdefault("return_dbias", "bias" in options)
-    results = gradients(target, dout, q, k, v, **options)
-    assert_gradients(target, results, dout, q, k, v, **options)
+    results = gradients(target, dout, *inputs, **options)
+    assert_gradients(target, results, dout, *inputs, **options)
     return results
 
 
 def assert_gradients(
-    target, results, dout, q, k, v, *, dlse=None, return_dbias=False, **options
+    target, results, dout, *inputs, dlse=None, return_dbias=False, **options
 ):
-    backward = partial(
-        oracle.attention_backward, dout, q, k, v, return_dbias=return_dbias, **options
-    )
+    (q, k, v, *_), (forward, backward) = inputs, _passes(oracle, inputs)
+    backward = partial(backward, dout, *inputs, return_dbias=return_dbias, **options)
     # dq and dk are differences of two terms, which cancel when one key has all the
     # weight. This dlse removes the second term; a quarter of the first is the floor.
-    products = oracle.wide(dout) * oracle.attention(q, k, v, **options)[0]
+    products = oracle.wide(dout) * forward(*inputs, **options)[0]
     delta = oracle.heads_first(products, options.get("layout")).sum(-1)
     inputs = (q, k, v, options["bias"]) if return_dbias else (q, k, v)
     for x, *gradient in zip(

@@ -290,13 +290,47 @@ def lightning_indexer(q, k, weights, top_k, **options):
     return indices, best
 
 
-def sparse_attention(q, k, v, indices, *, layout="bhsd", **options):
-    """Return ``(out, lse)``. Listing a key n times adds ``log(n)`` to its logit."""
-    indices = np.asarray(indices).astype(np.int64)
+def _slots(q, k, indices, block_size=(1, 1), bias=None, layout="bhsd", **options):
+    """Give the key and the bias of each slot, as ``(*batch, q_heads, q_len, n)``.
+
+    Blocks are spelt out. A slot that is unused has the key ``kv_len``.
+    """
     kv_len = uncached(k, None, options.get("block_table"), q, layout).shape[-2]
-    counts = np.zeros((*indices.shape[:-1], kv_len))
-    for row in np.ndindex(indices.shape[:-1]):
-        np.add.at(counts[row], indices[row][indices[row] >= 0], 1)
-    with np.errstate(divide="ignore"):
-        mask = per_query_head(np.log(counts), heads_first(q, layout))
-    return attention(q, k, v, mask=mask, layout=layout, **options)
+    q, indices = heads_first(q, layout), np.asarray(indices).astype(np.int64)
+    bq, bk = block_size[0], max(1, min(block_size[1], kv_len))
+    lists = np.maximum(indices[..., np.arange(q.shape[-2]) // bq, :], -1)
+    keys = lists[..., None] * bk + np.arange(bk)
+    keys = keys.reshape(*lists.shape[:-1], lists.shape[-1] * bk)
+    keys = np.where((keys < 0) | (keys >= kv_len), kv_len, keys)
+    keys = keys if keys.ndim == 2 else per_query_head(keys, q)
+    shape = (*q.shape[:-1], keys.shape[-1])
+    added = wide(0 if bias is None else bias)
+    return np.broadcast_to(keys, shape), np.broadcast_to(added, shape), kv_len
+
+
+def _as_dense(q, k, indices, options):
+    """Turn lists into a bias. A key's is the log-sum-exp of its slots' biases."""
+    keys, added, kv_len = _slots(q, k, indices, **options)
+    rows = np.indices(keys.shape, sparse=True)[:-1]
+    dense = np.full((*keys.shape[:-1], kv_len + 1), -np.inf)
+    np.logaddexp.at(dense, (*rows, keys), added)
+    options = {n: x for n, x in options.items() if n != "block_size"}
+    with np.errstate(invalid="ignore"):
+        shares = np.exp(added - dense[*rows, keys])
+    return options | {"bias": dense[..., :-1]}, keys, np.nan_to_num(shares)
+
+
+def sparse_attention(q, k, v, indices, **options):
+    """Return ``(out, lse)``."""
+    return attention(q, k, v, **_as_dense(q, k, indices, options)[0])
+
+
+def sparse_attention_backward(dout, q, k, v, indices, **options):
+    """Return ``(dq, dk, dv)``, and ``dbias`` if it is asked for."""
+    dense, keys, shares = _as_dense(q, k, indices, options)
+    gradients = attention_backward(dout, q, k, v, **dense)
+    if not options.get("return_dbias"):
+        return gradients
+    by_key = np.concatenate([gradients[3], np.zeros((*keys.shape[:-1], 1))], -1)
+    by_slot = np.take_along_axis(by_key, keys, -1) * shares
+    return *gradients[:3], summed_to(by_slot, np.shape(options["bias"]))

@@ -17,6 +17,7 @@ OPERATIONS = (
     "attention_weights",
     "lightning_indexer",
     "sparse_attention",
+    "sparse_attention_backward",
 )
 
 NAMES = ["numba", "portable", "strict", "strict-device"]
