@@ -8,11 +8,12 @@ from portakern._contract import get_num_threads
 from portakern._contract.backend import Operation
 from portakern._contract.dtypes import EIGHT_BITS, FLOATS
 from portakern_numba.launch.attention import prepare_attention
-from portakern_numba.launch.backward import prepare_backward
+from portakern_numba.launch.backward import prepare_backward, prepare_sparse_backward
 from portakern_numba.launch.exchange import prepare_exchange
 from portakern_numba.launch.indexer import prepare_indexer
 from portakern_numba.launch.merge import merge_parts
 from portakern_numba.launch.rope import prepare_rope
+from portakern_numba.launch.sparse import prepare_sparse
 from portakern_numba.runtime.host import require_host
 from portakern_numba.target import TARGET
 
@@ -26,8 +27,13 @@ _SCORES = f"softcap mask bias alibi_slopes dropout seed seeds batch_rows {_RANGE
 _KEYS = "k block_table k_scale k_factor"
 _FORWARD = (
     f"q {_KEYS} v v_scale v_factor scale sinks return_lse unrounded seq_major "
-    "out lse_out"
+    "out lse_out return_rest"
 )
+_BACKWARD = (
+    "q k v scale result dout lse lse_rest dlse unrounded seq_major return_dbias "
+    "dq_out dk_out dv_out dbias_out"
+)
+_LISTS = f"indices q_block k_block bias {_RANGES}"
 
 OPERATIONS = {
     "rope": Operation(
@@ -35,12 +41,13 @@ OPERATIONS = {
         "q k cos sin offset offsets positions interleaved inverse "
         "q_weight k_weight eps seq_major q_out k_out",
     ),
-    "attention": Operation(prepare_attention, f"{_FORWARD} {_SCORES} return_rest"),
-    "sparse_attention": Operation(prepare_attention, f"{_FORWARD} indices"),
+    "attention": Operation(prepare_attention, f"{_FORWARD} {_SCORES}"),
+    "sparse_attention": Operation(prepare_sparse, f"{_FORWARD} {_LISTS}"),
     "attention_backward": Operation(
-        prepare_backward,
-        f"q k v scale {_SCORES} result dout lse lse_rest dlse unrounded seq_major "
-        "return_dbias return_dmask dq_out dk_out dv_out dbias_out",
+        prepare_backward, f"{_BACKWARD} {_SCORES} return_dmask"
+    ),
+    "sparse_attention_backward": Operation(
+        prepare_sparse_backward, f"{_BACKWARD} {_LISTS}"
     ),
     "lightning_indexer": Operation(
         prepare_indexer,

@@ -24,7 +24,7 @@ Words: TypeAlias = Annotated[Any, "int64"]
 
 EXTRAS = (
     "softcap bias alibi_slopes dropout seed seeds batch_rows dropping dbias "
-    "block_table k_scale v_scale k_factor v_factor"
+    "block_table k_scale v_scale k_factor v_factor lists"
 )
 
 # A launch's *block* holds these control words, then the job, then the offsets of the
@@ -62,7 +62,8 @@ CACHE_LINE = 64
 SCRATCH_ALIGNMENT = 128  # Each array is padded to two of the widest vectors.
 STEPS = 8  # addresses that are listed at once, even past the end of a list
 RADIX_BITS = 8
-SORT_BUCKETS = 256
+LIST_STEP = 4  # slots whose products are taken at once
+SPECIAL_ROWS = 2  # in a union: see `kernels.patches`
 PROBE_CHAINS = 12
 
 
@@ -103,6 +104,11 @@ class Tiling(NamedTuple):
     mask_floor: float  # the mask value that hides a key
 
 
+def count_blocks(rows: int, run: int, size: int) -> int:
+    """Count the blocks of `size` rows, if none may reach across runs of `run`."""
+    return rows // run * ((run + size - 1) // size) + (rows % run + size - 1) // size
+
+
 class Dropping(NamedTuple):
     threshold: int  # the least draw that keeps a weight
     factor: float  # for those that are kept
@@ -118,13 +124,20 @@ class Listed(NamedTuple):
     out_first: int
 
 
-class AttentionJob(NamedTuple):
-    """With `indices`, the band counts slots in each query's list."""
+class Lists(NamedTuple):
+    """A sparse call's indices, and its `lists.Blocks`."""
 
+    indices: Array
+    queries: int
+    keys: int
+    limit: int
+
+
+class AttentionJob(NamedTuple):
     q: Array
     kv: KeyValues
     scoring: Scoring
-    indices: Array | None
+    lists: Lists | None
     band: Band
     tiling: Tiling
     in_place: bool  # k and v are read where they lie, not staged in scratch
@@ -143,9 +156,6 @@ class AttentionScratch(NamedTuple):
     upcoming: Words
     query_rows: Words
     out_rows: Words
-    sorted_indices: Words
-    unsorted: Words
-    buckets: Words
     queries: Floats
     keys: Floats
     values: Floats
@@ -165,6 +175,9 @@ class AttentionScratch(NamedTuple):
     marks: Floats = 0
     scales: Floats = 0
     scale_rows: Words = 0
+    chosen: Words = 0
+    unsorted: Words = 0
+    buckets: Words = 0
 
 
 class MergeJob(NamedTuple):
@@ -235,6 +248,7 @@ class BackwardJob(NamedTuple):
     q: Array
     kv: PlainKeyValues
     scoring: Scoring
+    lists: Lists | None
     band: Band
     tiling: Tiling
     result: Array
@@ -280,6 +294,99 @@ class BackwardScratch(NamedTuple):
     counters: Words
     pairs: Floats = 0
     pairs_of: Words = 0  # which list, and how many of its rows
+    chosen: Words = 0
+    unsorted: Words = 0
+    buckets: Words = 0
+
+
+class Patching(NamedTuple):
+    """How lists are cut into patches: blocks of queries, against runs of slots."""
+
+    queries: int  # in a block
+    blocks: int
+    slots: int  # in a run, counting each key of a block of keys as one
+    runs: int
+    heads: int  # key heads in a task, which have the same lists
+    span: int  # see `kernels.listed_products`
+    pitch: int  # elements between rows of q, k or v in scratch
+    slot_pitch: int
+    table_bits: int
+
+
+class NeighborJob(NamedTuple):
+    q: Array
+    kv: KeyValues
+    scoring: Scoring
+    lists: Lists
+    band: Band
+    patching: Patching
+    sinks: Array | None
+    out: Array
+    lse: Array | None  # A fourth axis makes room for its rest.
+
+
+class NeighborScratch(NamedTuple):
+    addresses: Words
+    table: Words
+    chosen: Words
+    starts: Words
+    stops: Words
+    counts: Words
+    offsets: Words
+    origins: Words
+    shown: Words
+    bias: Floats
+    scores: Floats
+    queries: Floats
+    result: Floats
+    row_max: Floats
+    row_sum: Floats
+    scales: Floats
+    scale_rows: Words
+    keys: Floats
+    values: Floats
+
+
+class NeighborBackwardJob(NamedTuple):
+    """All the gradients are zeros at first, in the accumulation dtype."""
+
+    q: Array
+    kv: PlainKeyValues
+    scoring: Scoring
+    lists: Lists
+    band: Band
+    patching: Patching
+    result: Array
+    dout: Array
+    lse: Array
+    dlse: Array | None
+    dq: Array
+    dk: Array
+    dv: Array
+    dbias: Array | None  # (batch, q_heads, q_len or blocks, slots)
+    turns: Array  # (batch, kv_heads): how many patches have added their share
+
+
+class NeighborBackwardScratch(NamedTuple):
+    addresses: Words
+    table: Words
+    chosen: Words
+    starts: Words
+    stops: Words
+    counts: Words
+    offsets: Words
+    origins: Words
+    shown: Words
+    bias: Floats
+    scores: Floats
+    dscores: Floats
+    queries: Floats
+    douts: Floats
+    dqueries: Floats
+    lse: Floats
+    delta: Floats
+    keys: Floats
+    values: Floats
 
 
 class IndexerJob(NamedTuple):

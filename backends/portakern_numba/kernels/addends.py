@@ -11,7 +11,8 @@ from portakern_numba.kernels.blocks import (
     padded_rows,
     part_of,
 )
-from portakern_numba.kernels.pages import mark_keys
+from portakern_numba.kernels.lists import chosen_keys
+from portakern_numba.kernels.pages import Keys, mark_keys
 from portakern_numba.kernels.rows import read_rows, read_saturating
 from portakern_numba.kernels.tile import panel_width, transpose
 from portakern_numba.simd import (
@@ -64,11 +65,11 @@ def _with_bias(addends: Addends, job: Any, scratch: Any, region: Region) -> Adde
 
 @extra
 def with_marks(addends: Addends, job: Any, scratch: Any, region: Region) -> Addends:
-    """Sparse attention needs none: it has dropped such keys from its list."""
-    if addends.hide_all or job.indices.address or not job.kv.block_table.address:
+    if addends.hide_all or not job.kv.block_table.address:
         return addends
     block, first, count, _, _ = region
-    hidden, bad = mark_keys(scratch.marks, job.kv, block.batch, first, count)
+    keys = Keys(block, first, count, chosen_keys(job, scratch))
+    hidden, bad = mark_keys(scratch.marks, job.kv, keys)
     marks = Addend(ADDS if hidden or bad else NOTHING, Matrix(scratch.marks, 0))
     return Addends(addends.mask, addends.bias, marks, hidden == count)
 

@@ -6,16 +6,21 @@ each, task ``i`` pairs split ``i`` of the rows with split ``i + round`` of the k
 No two tasks then add to the same gradient, the order of the additions is fixed, and
 no partial copies are needed.
 
+With lists, a block's rows share one, and a round takes those of its keys that lie in
+the round's tiles.
+
 Heads that add to the same part of ``dbias`` are *chained*: one task takes them in turn.
 """
 
-from math import inf
+from math import nan
 
 from portakern_numba.jobs import BackwardJob, BackwardScratch, Gradient
 from portakern_numba.kernels.addends import read_addends
 from portakern_numba.kernels.blocks import (
     Block,
     Region,
+    block_at,
+    count_blocks,
     list_keys,
     list_rows,
     listed,
@@ -24,7 +29,15 @@ from portakern_numba.kernels.blocks import (
 )
 from portakern_numba.kernels.dbias import add_to_dbias
 from portakern_numba.kernels.dropout import draw, drop, kept_factor
+from portakern_numba.kernels.gradients import add_rows, read_statistics, through_softmax
 from portakern_numba.kernels.key_range import find_ranges, seen_by_any
+from portakern_numba.kernels.lists import (
+    Share,
+    Walk,
+    chosen_keys,
+    follow_list,
+    sharing_queries,
+)
 from portakern_numba.kernels.operands import (
     begin_tile,
     by_channel,
@@ -37,6 +50,7 @@ from portakern_numba.kernels.operands import (
     round_as_packed,
     stage_left,
 )
+from portakern_numba.kernels.pages import Keys, list_stored
 from portakern_numba.kernels.rows import locate, write_rows
 from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.tile import (
@@ -51,19 +65,15 @@ from portakern_numba.kernels.tile import (
 from portakern_numba.simd import (
     Pointer,
     Tensor,
+    address_of,
     cancelled,
-    exp,
     extra,
-    fma,
     inline,
-    lane_sum,
     lanes,
     load,
-    minimum,
     rebase,
     routine,
     select,
-    splat,
     store,
     stored_pointer,
 )
@@ -98,26 +108,49 @@ def _differentiate_head(
         for first in tiles:
             _clear_keys(job.dk, scratch, head, first, min(tiling.keys, kv_len - first))
             _clear_keys(job.dv, scratch, head, first, min(tiling.keys, kv_len - first))
-    for row in range(split * tiling.rows, rows, tiling.splits * tiling.rows):
-        block = Block(batch, kv_head, group, row, min(tiling.rows, rows - row), 0)
-        find_ranges(scratch, job, block)
-        start, stop = seen_by_any(scratch, block, 0, kv_len)
-        tainted = _begin_block(job, scratch, block)
-        skipped = max(0, start - key_split * tiling.keys) // stride * stride
-        for first in range(key_split * tiling.keys + skipped, stop, stride):
-            if cancelled(scratch):
-                return
-            _differentiate_tile(job, scratch, block, first, tainted)
-        _finish_block(job, scratch, block)
+    run = group * sharing_queries(job.q.shape[2], job)
+    for number in range(split, count_blocks(rows, run, tiling.rows), tiling.splits):
+        if cancelled(scratch):
+            return
+        row, length = block_at(number, rows, run, tiling.rows)
+        block = Block(batch, kv_head, group, row, length, 0)
+        _differentiate_block(job, scratch, block, Share(key_split, tiling.splits))
     if job.round == tiling.splits - 1:
         for first in tiles:
             _write_keys(job.dk, scratch, head, first, min(tiling.keys, kv_len - first))
             _write_keys(job.dv, scratch, head, first, min(tiling.keys, kv_len - first))
 
 
+@inline
+def _differentiate_block(
+    job: BackwardJob, scratch: BackwardScratch, block: Block, tiles: Share
+) -> None:
+    size = job.tiling.keys
+    find_ranges(scratch, job, block)
+    start, stop = seen_by_any(scratch, block, 0, job.kv.k.shape[2])
+    stride = size if address_of(chosen_keys(job, scratch)) else size * tiles.parts
+    start = tiles.part * size + max(0, start - tiles.part * size) // stride * stride
+    start, stop, overshot = follow_list(
+        Walk(start, stop, False), job, scratch, block, Share(0, 1), tiles
+    )
+    if start >= stop and 0 < job.round < tiles.parts - 1:
+        return
+    tainted = _begin_block(job, scratch, block, nan if overshot else 0.0)
+    for first in range(start, stop, stride):
+        if cancelled(scratch):
+            return
+        _differentiate_tile(job, scratch, block, first, tainted)
+    _finish_block(job, scratch, block)
+
+
 @routine
-def _begin_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> bool:
-    """Load a block's rows in both layouts. Say whether any is not finite."""
+def _begin_block(
+    job: BackwardJob, scratch: BackwardScratch, block: Block, initial: float
+) -> bool:
+    """Load a block's rows in both layouts. Say whether any is not finite.
+
+    ``dq`` begins as `initial`: zero, or NaN after a bad index.
+    """
     tiling, addresses = job.tiling, scratch.addresses
     queries = Matrix(scratch.query_rows, tiling.key_pitch)
     douts = Matrix(scratch.dout_rows, tiling.value_pitch)
@@ -130,21 +163,13 @@ def _begin_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> bo
     _pack_panels(scratch.queries, queries, scratch, block, job.q.width)
     _pack_panels(scratch.douts, douts, scratch, block, job.kv.v.width)
     padded = block.rows + -block.rows % panel_width(scratch.queries)
-    fill(scratch.dqueries, padded * tiling.key_pitch, 0.0)
-    fill(scratch.seeing, padded, 0.0)
+    fill(scratch.dqueries, padded * tiling.key_pitch, initial)
+    fill(scratch.seeing, padded, initial)
 
-    _read_per_row(scratch.lse, job.lse, block, addresses)
-    _read_per_row(scratch.delta, job.dlse, block, addresses)
     results = Matrix(scratch.staging, tiling.value_pitch)
     for first in range(0, block.rows, panel_width(scratch.queries)):
         panel = part_of(block, first, panel_width(scratch.queries))
-        read_block(results, job.result, panel, addresses, 1.0)
-        for row in range(panel.rows):
-            out, dout = cut(results, row, 0).data, cut(douts, first + row, 0).data
-            dots = splat(out, 0.0)
-            for at in range(0, job.kv.v.width, lanes(out)):
-                dots = fma(load(out + at), load(dout + at), dots)
-            scratch.delta[first + row] = lane_sum(dots) - scratch.delta[first + row]
+        read_statistics(job, scratch, panel, cut(douts, first, 0), results)
     tainted = not (
         is_finite(listed(addresses, queries, block.rows), block.rows, job.q.width)
         and is_finite(listed(addresses, douts, block.rows), block.rows, job.kv.v.width)
@@ -166,17 +191,6 @@ def _pack_panels(
         pack_rows(scratch, panel, width, rows)
 
 
-@inline
-def _read_per_row(
-    target: Pointer, tensor: Tensor, block: Block, addresses: Pointer
-) -> None:
-    fill(target, block.rows, 0.0)
-    if tensor.address:
-        list_rows(addresses, tensor, block, 0)
-        for row in range(block.rows):
-            target[row] = rebase(target, addresses[row])[0]
-
-
 @routine
 def _differentiate_tile(
     job: BackwardJob, scratch: BackwardScratch, block: Block, first: int, tainted: bool
@@ -186,8 +200,9 @@ def _differentiate_tile(
     count = stop - first
     keys = Matrix(scratch.keys, tiling.key_pitch)
     values = Matrix(scratch.values, tiling.value_pitch)
-    list_keys(scratch.key_rows, job.kv.k, block, first, count)
-    list_keys(scratch.value_rows, job.kv.v, block, first, count)
+    tile = Keys(block, first, count, chosen_keys(job, scratch))
+    list_stored(scratch.key_rows, job.kv.k, job.kv, tile)
+    list_stored(scratch.value_rows, job.kv.v, job.kv, tile)
     stage_left(scratch, keys, job.kv.k, scratch.key_rows, count)
     stage_left(scratch, values, job.kv.v, scratch.value_rows, count)
     begin_tile(scratch)
@@ -212,16 +227,40 @@ def _differentiate_tile(
         _read_seeing(douts, job.dout, scratch, seeing, 1.0)
     weights = Matrix(scratch.weights + low, job.block_pitch)
     dscores = Matrix(scratch.dscores + low, job.block_pitch)
-    dk, dv = (
-        _key_sums(job.dk, scratch, block, first),
-        _key_sums(job.dv, scratch, block, first),
-    )
-    pack_columns(scratch, weights, count, seeing.rows)
-    shape = count, seeing.rows, job.kv.v.width
-    product(dv, weights, operand(scratch, douts, 1.0), shape, True)
-    pack_columns(scratch, dscores, count, seeing.rows)
-    shape = count, seeing.rows, job.kv.k.width
-    product(dk, dscores, operand(scratch, queries, scale), shape, True)
+    of_dout, of_q = operand(scratch, douts, 1.0), operand(scratch, queries, scale)
+    _add_to_keys(job.dv, job, scratch, tile, (weights, of_dout, seeing.rows), values)
+    _add_to_keys(job.dk, job, scratch, tile, (dscores, of_q, seeing.rows), keys)
+
+
+@inline
+def _add_to_keys(
+    gradient: Gradient,
+    job: BackwardJob,
+    scratch: BackwardScratch,
+    tile: Keys,
+    factors: tuple[Matrix, Matrix, int],
+    spare: Matrix,
+) -> None:
+    """Add a product of some depth to a tile's sums, through `spare` if it is listed."""
+    left, right, depth = factors
+    pack_columns(scratch, left, tile.length, depth)
+    is_run, width = not address_of(tile.chosen), gradient.sums.width
+    sums = _key_sums(gradient, scratch, tile.block, tile.first) if is_run else spare
+    product(sums, left, right, (tile.length, depth, width), is_run)
+    _add_to_listed(spare, gradient, job, scratch, tile)
+
+
+@extra
+def _add_to_listed(
+    terms: Matrix,
+    gradient: Gradient,
+    job: BackwardJob,
+    scratch: BackwardScratch,
+    tile: Keys,
+) -> None:
+    if address_of(tile.chosen):
+        list_stored(scratch.addresses, gradient.sums, job.kv, tile)
+        add_rows(scratch.addresses, terms, tile.length, gradient.sums.width)
 
 
 @inline
@@ -294,16 +333,8 @@ def _through_softmax(
         lse, delta = load(scratch.lse + scratch_row), load(scratch.delta + scratch_row)
         seeing = load(scratch.seeing + scratch_row)
         for key in range(count):
-            logit_at, gradient_at = (
-                cut(logits, key, lane).data,
-                cut(dweights, key, lane).data,
-            )
-            hidden = load(logit_at) == -inf
-            # Rounding of a huge lse must not lift a weight above 1.
-            weights = exp(minimum(0.0, load(logit_at) - lse))
-            gradient = weights * (load(gradient_at) - delta)
-            store(logit_at, select(hidden, 0.0, weights))
-            store(gradient_at, select(hidden, 0.0, gradient))
+            at, gradient_at = cut(logits, key, lane).data, cut(dweights, key, lane).data
+            hidden = through_softmax(at, gradient_at, lse, delta)
             seeing = select(hidden, seeing, 1.0)
         store(scratch.seeing + scratch_row, seeing)
 

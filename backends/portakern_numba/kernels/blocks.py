@@ -6,6 +6,7 @@ group share each read of their keys, and neighbouring rows see nearly the same k
 
 from typing import Any, NamedTuple
 
+from portakern_numba import jobs
 from portakern_numba.jobs import STEPS
 from portakern_numba.kernels.rows import locate, read_rows
 from portakern_numba.kernels.tile import scale
@@ -54,6 +55,17 @@ def later_head(block: Block, heads: int, scratch_row: int) -> Block:
     """Return the same rows of another key head."""
     batch, kv_head, group, first, rows, _ = block
     return Block(batch, kv_head + heads, group, first, rows, scratch_row)
+
+
+count_blocks = inline(jobs.count_blocks)
+
+
+@inline
+def block_at(number: int, rows: int, run: int, size: int) -> tuple[int, int]:
+    """Return the first row of one of `count_blocks`, and its length."""
+    whole_runs, in_run = divmod(number, (run + size - 1) // size)
+    first = whole_runs * run + in_run * size
+    return first, min(size, run - in_run * size, rows - first)
 
 
 @inline

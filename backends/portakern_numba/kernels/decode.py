@@ -6,8 +6,6 @@ Where the heads of a token or of a small page lie together, a task takes several
 read in sequence.
 """
 
-from math import inf
-
 from portakern_numba.jobs import AttentionJob, AttentionScratch
 from portakern_numba.kernels.addends import read_addends, with_marks
 from portakern_numba.kernels.blocks import Block, Region, later_head, read_block
@@ -15,25 +13,17 @@ from portakern_numba.kernels.key_range import share_of
 from portakern_numba.kernels.pages import Keys, by_page, is_strided, list_stored
 from portakern_numba.kernels.scales import OF_K, OF_V, scale_columns, stage_stored
 from portakern_numba.kernels.scores import only_seen, to_logits
-from portakern_numba.kernels.softmax import (
-    begin_rows,
-    exponentiate,
-    finish_rows,
-    highest,
-)
+from portakern_numba.kernels.softmax import begin_rows, finish_rows, weigh_row
 from portakern_numba.kernels.tasks import in_out, plan_task, tile_at
-from portakern_numba.kernels.tile import cut, fill, prefetching_product, scale
+from portakern_numba.kernels.tile import cut, fill, prefetching_product
 from portakern_numba.simd import (
     Pointer,
     Tensor,
     cancelled,
     doubled,
     inline,
-    lane_max,
-    lane_sum,
     lanes,
     routine,
-    splat,
     stored_pointer,
 )
 from portakern_numba.simd.matrices import Matrix, Rows
@@ -145,38 +135,11 @@ def _gather(
     result = _rows_of(block, scratch.result, tiling.value_pitch)
     if to_logits(scores, job, scratch, region, addends, Matrix(scores.data, 0)):
         addresses = only_seen(scratch, addresses, scores, region)
-    _weigh(scores, result, scratch, block, count, value_dim)
+    for row in range(block.rows):
+        logits, sums = doubled(cut(scores, row, 0).data), cut(result, row, 0).data
+        weigh_row(logits, count, sums, value_dim, scratch, block.scratch_row + row)
     if job.in_place:
         scale_columns(scores, addresses, kv, scratch, tile, OF_V)
     values = Rows(stored_pointer(scratch), addresses)
     shape = block.rows, count, value_dim
     prefetching_product(result, scores, values, shape, True, upcoming)
-
-
-@inline
-def _weigh(
-    scores: Matrix,
-    result: Matrix,
-    scratch: AttentionScratch,
-    block: Block,
-    count: int,
-    value_dim: int,
-) -> None:
-    width = lanes(doubled(scores.data))
-    vectors = (count + width - 1) // width
-    maxima, sums = (
-        scratch.row_max + block.scratch_row,
-        scratch.row_sum + block.scratch_row,
-    )
-    for row in range(block.rows):
-        logits = doubled(cut(scores, row, 0).data)
-        old_max = splat(logits, maxima[row])
-        row_max = lane_max(highest(logits, vectors, width, old_max))
-        row_sum, decays = exponentiate(
-            logits, vectors, width, old_max, splat(logits, row_max)
-        )
-        decay = lane_max(decays)
-        if decay != 1 and maxima[row] != -inf:
-            scale(cut(result, row, 0).data, value_dim, decay)
-        maxima[row] = row_max
-        sums[row] = sums[row] * decay + lane_sum(row_sum)

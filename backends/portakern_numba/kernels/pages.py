@@ -94,18 +94,19 @@ def checked_key(key: int, kv: KeyValues, batch: int, kv_len: int, like: Pointer)
 
 
 @inline
-def mark_keys(
-    marks: Pointer, kv: KeyValues, batch: int, first: int, count: int
-) -> tuple[int, int]:
-    """Write what a run of keys adds to its scores: ``-inf`` with no page, NaN with a
-    bad one, and else 0. Count the keys of each of the two kinds.
+def mark_keys(marks: Pointer, kv: KeyValues, keys: Keys) -> tuple[int, int]:
+    """Write what keys add to their scores: ``-inf`` with no page, NaN with a bad one,
+    and else 0. Count the keys of each of the two kinds.
     """
     hidden = bad = marked = 0
-    pages, _, page_size, _ = kv.k.shape
+    (block, first, count, chosen), (pages, _, page_size, _) = keys, kv.k.shape
     entry, row = divmod(first, page_size)
     fill(marks, count, 0.0)
     while marked < count:
-        page, run = _page(kv, batch, entry, marks), min(page_size - row, count - marked)
+        run = min(page_size - row, count - marked)
+        if address_of(chosen):
+            entry, run = chosen[first + marked] // page_size, 1
+        page = _page(kv, block.batch, entry, marks)
         if not 0 <= page < pages:
             for key in range(marked, marked + run):
                 marks[key] = -inf if page < 0 else nan

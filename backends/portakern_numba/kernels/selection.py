@@ -10,7 +10,7 @@ from math import inf, nan
 from portakern_numba.jobs import RADIX_BITS, IndexerJob, SelectScratch
 from portakern_numba.kernels.blocks import Block
 from portakern_numba.kernels.indexer import find_held_ranges, queries_of
-from portakern_numba.kernels.pages import mark_keys
+from portakern_numba.kernels.pages import Keys, mark_keys
 from portakern_numba.kernels.rows import locate
 from portakern_numba.simd import (
     Pointer,
@@ -72,7 +72,9 @@ def _apply_marks(
     """Rank the keys that have no page after all the others, and count the others."""
     if not job.kv.block_table.address:
         return keys
-    hidden, bad = mark_keys(scratch.marks, job.kv, batch, scratch.starts[0], keys)
+    block, unlisted = Block(batch, 0, 1, 0, 0, 0), rebase(scratch.starts, 0)
+    run = Keys(block, scratch.starts[0], keys, unlisted)
+    hidden, bad = mark_keys(scratch.marks, job.kv, run)
     for key in range(keys if hidden or bad else 0):
         if scratch.marks[key] == -inf:
             scratch.ranks[key] = _LAST_RANK

@@ -50,7 +50,7 @@ def lead(block: int, scratch: int, board: int, helpers: int) -> int:
         write(board, entry, _CLOSING)
         waited = 0
         while read(board, entry + _VISITORS):
-            waited = _wait(waited)
+            waited = wait(waited)
         write(board, entry, _FREE)
     write(block, LEADING, 0)
     return 0
@@ -75,13 +75,13 @@ def watch(board: int, scratch: int, scratch_bytes: int) -> int:
                     fetch_and_add(board, IDLE, 1)
                     waited = 0
             fetch_and_add(board, entry + _VISITORS, -1)
-        waited = _wait(waited)
+        waited = wait(waited)
     fetch_and_add(board, IDLE, -1)
     return lacking
 
 
 @inline
-def _wait(waited: int) -> int:
+def wait(waited: int) -> int:
     """Yield only now and then: a system call is long beside a small task."""
     if (waited + 1) % _WAITS_PER_YIELD:
         pause()

@@ -10,7 +10,7 @@ from typing import Any
 
 from portakern_numba.kernels.blocks import Block, head_of, list_rows, query_of
 from portakern_numba.kernels.rows import locate, write_rows
-from portakern_numba.kernels.tile import cut, fill
+from portakern_numba.kernels.tile import cut, fill, scale
 from portakern_numba.simd import (
     Pointer,
     Vector,
@@ -18,6 +18,8 @@ from portakern_numba.simd import (
     doubled,
     exp,
     inline,
+    lane_max,
+    lane_sum,
     lanes,
     load,
     maximum,
@@ -77,6 +79,23 @@ def weigh_panel(
                 store(at, load(at) * decay)
         store(maxima, row_max)
         store(sums, load(sums) * decay + row_sum)
+
+
+@inline
+def weigh_row(
+    logits: Pointer, count: int, result: Pointer, width: int, scratch: Any, row: int
+) -> None:
+    """Take in `count` keys that lie across the lanes, padded with minus infinity."""
+    step, old_max = lanes(logits), scratch.row_max[row]
+    vectors, old = (count + step - 1) // step, splat(logits, old_max)
+    row_max = lane_max(highest(logits, vectors, step, old))
+    row_sum, decays = exponentiate(logits, vectors, step, old, splat(logits, row_max))
+    if row_max != old_max and old_max != -inf:
+        decay = lane_max(decays)
+        scale(result, width, decay)
+        scratch.row_sum[row] *= decay
+    scratch.row_max[row] = row_max
+    scratch.row_sum[row] += lane_sum(row_sum)
 
 
 @inline

@@ -4,16 +4,22 @@ from math import nan
 from typing import Any, NamedTuple
 
 from portakern_numba.jobs import AttentionJob, AttentionScratch, Listed
-from portakern_numba.kernels.blocks import Block
+from portakern_numba.kernels.blocks import Block, block_at, count_blocks
 from portakern_numba.kernels.key_range import (
     find_ranges,
     seen_by_all,
     seen_by_any,
     share_of,
 )
+from portakern_numba.kernels.lists import (
+    Share,
+    Walk,
+    chosen_keys,
+    follow_list,
+    sharing_queries,
+)
 from portakern_numba.kernels.pages import Keys
 from portakern_numba.kernels.rows import locate
-from portakern_numba.kernels.sorted_indices import sort_indices
 from portakern_numba.simd import inline, rebase
 
 
@@ -30,7 +36,6 @@ class Task(NamedTuple):
 @inline
 def plan_task(job: AttentionJob, scratch: AttentionScratch, task: int) -> Task:
     """Decode a task's number, and fill in its rows' key ranges."""
-    indices: Any = job.indices
     kv_heads, splits = job.kv.k.shape[1], job.tiling.splits
     rest, split = divmod(task, splits)
     kv_head, (batch, first, rows, out_batch, out_first) = _find_block(
@@ -40,10 +45,10 @@ def plan_task(job: AttentionJob, scratch: AttentionScratch, task: int) -> Task:
     find_ranges(scratch, job, block)
     start, stop = seen_by_any(scratch, block, 0, job.band.stop)
     start, stop = share_of(start, stop, split, splits)
-    common, overshot = seen_by_all(scratch, block, start, stop), False
-    if indices.address:
-        stop, overshot = sort_indices(job, scratch, block, start, stop)
-        start, common = 0, (0, stop)
+    start, stop, overshot = follow_list(
+        Walk(start, stop, False), job, scratch, block, Share(split, splits), Share(0, 1)
+    )
+    common = seen_by_all(scratch, block, start, stop)
     initial_sum = nan if overshot else 0.0
     out_batch = out_batch * splits + split
     return Task(block, out_batch, out_first, start, stop, common, initial_sum)
@@ -54,7 +59,6 @@ def _find_block(
     job: AttentionJob, scratch: AttentionScratch, number: int
 ) -> tuple[int, Listed]:
     """Return a task's first key head, and its rows."""
-    indices: Any = job.indices
     listed: Any = job.blocks
     batch_size, q_heads, q_len, _ = job.q.shape
     kv_heads, heads, size = job.kv.k.shape[1], job.tiling.heads, job.tiling.rows
@@ -64,15 +68,16 @@ def _find_block(
         return kv_head, Listed(at[0], at[1], at[2], at[3], at[4])
 
     group = q_heads // kv_heads
-    # A block's rows share their keys, which in sparse attention only a query's do.
-    run, runs = (group, q_len) if indices.address else (group * q_len, 1)
-    index, rest = divmod(number, batch_size * kv_heads // heads * runs)
-    rest, run_index = divmod(rest, runs)
-    batch, kv_head = divmod(rest * heads, kv_heads)
-    # Every head's last rows first: under a causal mask they are the longest tasks.
-    offset = ((run + size - 1) // size - 1 - index) * size
-    first = run_index * run + offset
-    return kv_head, Listed(batch, first, min(size, run - offset), batch, first)
+    rows, run = group * q_len, group * sharing_queries(q_len, job)
+    blocks = count_blocks(rows, run, size)
+    if run < rows:  # A head at a time, so that its lists find their keys in the cache.
+        chain, index = divmod(number, blocks)
+    else:
+        index, chain = divmod(number, batch_size * kv_heads // heads)
+    batch, kv_head = divmod(chain * heads, kv_heads)
+    # The last rows first: under a causal mask they are the longest tasks.
+    first, length = block_at(blocks - 1 - index, rows, run, size)
+    return kv_head, Listed(batch, first, length, batch, first)
 
 
 @inline
@@ -86,8 +91,6 @@ def in_out(task: Task, block: Block) -> Block:
 def tile_at(
     job: AttentionJob, scratch: AttentionScratch, block: Block, first: int, stop: int
 ) -> Keys:
-    """Return the tile that begins a run of keys, or of a query's sorted indices."""
-    indices: Any = job.indices
-    chosen = scratch.sorted_indices
-    chosen = chosen if indices.address else rebase(chosen, 0)
-    return Keys(block, first, max(0, min(job.tiling.keys, stop - first)), chosen)
+    """Return the tile that begins a run of keys, or of places in a list."""
+    count = max(0, min(job.tiling.keys, stop - first))
+    return Keys(block, first, count, chosen_keys(job, scratch))

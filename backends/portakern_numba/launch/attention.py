@@ -12,7 +12,7 @@ from portakern_numba.jobs import MergeJob, MergeScratch
 from portakern_numba.launch.attention_kernels import Planner
 from portakern_numba.launch.attention_plan import ROWS_PER_READ
 from portakern_numba.launch.packing import Packing
-from portakern_numba.launch.planning import any_coarse, dropping_of
+from portakern_numba.launch.planning import any_coarse, dropping_of, lists_of
 from portakern_numba.runtime.loading import Kernel, load_kernel
 from portakern_numba.runtime.team import launch
 
@@ -35,7 +35,8 @@ def prepare_attention(form: AttentionCall, may_decode: bool = True) -> Run:
 
     def run(call: AttentionCall) -> Results:
         launches = find_launches(call)
-        q, kv, scoring, indices = call.q, call.kv, call.scoring, call.indices
+        q, kv, scoring = call.q, call.kv, call.scoring
+        lists = None if call.indices is None else lists_of(call)
         out, lse = call.out, call.lse_out
         if out is None:
             dtype = acc_dtype if unrounded else q.dtype
@@ -48,7 +49,7 @@ def prepare_attention(form: AttentionCall, may_decode: bool = True) -> Run:
         for kernel, band, tiling, in_place, packing, scratch, tasks, work in launches:
             # Plain tuples in the order of AttentionJob: building one costs 0.5 µs.
             blocks = packing and packing.blocks
-            inputs = q, kv, scoring, indices, band, tiling, in_place, blocks
+            inputs = q, kv, scoring, lists, band, tiling, in_place, blocks
             if (splits := tiling.splits) == 1:
                 job = *inputs, call.sinks, out, lse, dropping
                 launch(kernel, job, scratch, tasks, work)

@@ -1,6 +1,8 @@
 """Choose attention's kernels, once the key range and the strides are known."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from portakern._contract.calls import AttentionCall
 from portakern._contract.key_range import Band
@@ -22,8 +24,11 @@ from portakern_numba.launch.packing import (
     pack,
 )
 from portakern_numba.launch.planning import (
+    BLOCK_SIZES,
+    Listing,
     ceil_div,
     has_extras,
+    listing_of,
     mask_floor,
     pair_dtype,
     precision_of,
@@ -45,7 +50,8 @@ class Planner:
     def __init__(self, form: AttentionCall, may_decode: bool) -> None:
         precision, kv = precision_of(form.q), form.kv
         acc_dtype, stored = precision.acc_dtype, kv.k.dtype
-        self.extras = extras = has_extras(form.scoring) or kv.is_cache
+        is_sparse = form.indices is not None
+        self.extras = extras = has_extras(form.scoring) or kv.is_cache or is_sparse
         self.may_decode, self.paired = may_decode, pair_dtype(form) is not None
         # All of them now, so that no later shape stalls to compile.
         self.tiled = load_kernel(
@@ -61,23 +67,27 @@ class Planner:
             kv.kv_heads,
             kv.value_dim,
         )
-        self.slots = 0 if form.indices is None else form.indices.shape[3]
         self.itemsize, self.is_paged = ITEMSIZE[stored], kv.block_table is not None
         is_even = form.q.shape[3] % 2 == 0  # Else a key's last pair reaches past it.
         self.is_operand = is_even if self.paired else stored == acc_dtype
         self.ragged = any(n % precision.lanes for n in (form.q.shape[3], kv.value_dim))
 
-        self._regular = memoise(form, self._plan_grid, "kv.k.strides", "kv.v.strides")
+        strides = "kv.k.strides", "kv.v.strides"
+        self._regular = memoise(form, self._plan_grid, *strides)
         self.find_launches: Callable[[AttentionCall], list[Launch]] = self._regular
-        if form.q.shape[2] > 1 and may_be_packed(form.scoring.keys):
+        if is_sparse:
+            plan = partial(self._plan_lists, form)
+            self.find_launches = memoise(form, plan, *strides, *BLOCK_SIZES)
+        elif form.q.shape[2] > 1 and may_be_packed(form.scoring.keys):
             self.find_launches = self._find_packed
 
     def _plan_grid(self, band: Band, *strides: _Strides) -> list[Launch]:
-        if slots := self.slots:
-            q_len = self.q_shape[2]
-            band = band._replace(band_start=-q_len, band_stop=slots, stop=slots)
-        keys = slots or band.width
-        return [self._plan(band, self.q_shape, keys, self.may_decode, *strides)]
+        return [self._plan(band, self.q_shape, band.width, self.may_decode, strides)]
+
+    def _plan_lists(self, form: AttentionCall, band: Band, *given: Any) -> list[Launch]:
+        strides, listing = given[:2], listing_of(form, *given[2:])
+        shape, keys = self.q_shape, listing.slots * listing.keys
+        return [self._plan(band, shape, keys, self.may_decode, strides, listing)]
 
     def _find_packed(self, call: AttentionCall) -> list[Launch]:
         regular, keys = self._regular(call), call.scoring.keys
@@ -116,7 +126,7 @@ class Planner:
         count = len(queries) if decodes else ceil_div(total, typical)
         shape, keys = (count, q_heads, typical, head_dim), int(sequences.keys.max())
         kernel, _, tiling, in_place, _, scratch, _, work = self._plan(
-            band, shape, keys, decodes, *strides
+            band, shape, keys, decodes, strides
         )
         packing = pack(sequences, q_heads // self.kv_heads, tiling)
         tasks = len(packing.blocks) * self.kv_heads // tiling.heads * tiling.splits
@@ -128,11 +138,11 @@ class Planner:
         q_shape: tuple[int, ...],
         keys: int,
         may_decode: bool,
-        k_strides: _Strides,
-        v_strides: _Strides,
+        strides: tuple[_Strides, ...],
+        listing: Listing | None = None,
     ) -> Launch:
-        _, head_stride, key_stride, step = k_strides
-        heads_adjoin = not self.slots and 0 < head_stride < abs(key_stride)
+        (_, head_stride, key_stride, step), v_strides = strides
+        heads_adjoin = not listing and 0 < head_stride < abs(key_stride)
         decodes, tiling, scratch, tasks, work_per_key = plan_attention(
             self.precision,
             q_shape,
@@ -140,8 +150,8 @@ class Planner:
             self.value_dim,
             rough_count(keys),
             head_stride if heads_adjoin else 0,
-            max(head_stride, 0) if self.is_paged and not self.slots else 0,
-            self.slots,
+            max(head_stride, 0) if self.is_paged and not listing else 0,
+            listing,
             self.floor,
             self.extras,
             may_decode,

@@ -3,20 +3,17 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from portakern_numba.jobs import (
-    SORT_BUCKETS,
-    STEPS,
-    AttentionScratch,
-    Tiling,
-)
+from portakern_numba.jobs import STEPS, AttentionScratch, Tiling, count_blocks
 from portakern_numba.launch.planning import (
     CORES,
     ENOUGH_TASKS,
     FEWEST_TASKS,
     KEY_STEP,
+    Listing,
     Precision,
     ceil_div,
     count_splits,
+    divisor,
     extra_scratch,
     pair_scratch,
     plan_tiling,
@@ -62,7 +59,7 @@ def plan_attention(
     keys: int,
     head_stride: int,
     page_stride: int,
-    slots: int,
+    listing: Listing | None,
     floor: float,
     extras: bool,
     may_decode: bool,
@@ -71,18 +68,17 @@ def plan_attention(
     """`head_stride` is that of k if a token's heads lie together, and else zero.
 
     `page_stride` is that of a pool, and else zero.
-    `slots` counts a query's indices, and is zero in dense attention.
     """
     batch, q_heads, q_len, head_dim = q_shape
     group = q_heads // kv_heads
     # A run of rows shares its keys.
-    run, runs = (group, q_len) if slots else (group * q_len, 1)
-    runs *= batch * kv_heads
+    sharing = listing.queries if listing else q_len
+    run, runs = group * sharing, batch * kv_heads * ceil_div(q_len, sharing)
     decodes = may_decode and run <= MOST_DECODE_ROWS
     rows = (
         run if decodes else _rows_per_block(precision, run, runs, head_dim + value_dim)
     )
-    blocks = runs * ceil_div(run, rows)
+    blocks = batch * kv_heads * count_blocks(group * q_len, run, rows)
     width = (
         round_up(head_dim, precision.lanes) + round_up(value_dim, precision.lanes) + 16
     )
@@ -92,30 +88,33 @@ def plan_attention(
     if decodes:
         # Room for the tile in use and the one being prefetched, if there is another.
         fitting = precision.fitting(width, KEY_STEP, _MOST_DECODE_KEYS)
-        if slots or keys > fitting:
+        if listing or keys > fitting:
             fitting = precision.fitting(2 * width, KEY_STEP, _MOST_DECODE_KEYS)
         keys_in_tile = max(tiling.keys, fitting)
         pitch = precision.pitch(round_up(keys_in_tile, 2 * precision.lanes))
         tiling = tiling._replace(keys=keys_in_tile, tile_pitch=pitch)
     if decodes and head_stride:
-        heads = _divisor(kv_heads, _PAGE // head_stride)
+        heads = divisor(kv_heads, _PAGE // head_stride)
         fitting = round_up(ceil_div(_DECODE_TILE_BYTES, heads * head_stride), 16)
         tiling = tiling._replace(heads=heads, keys=min(tiling.keys, fitting))
     elif decodes and page_stride and keys > tiling.keys:
         # The hardware prefetches past a head's rows, and so fetches the next one's.
-        heads = _divisor(kv_heads, _RUN_BYTES // page_stride)
+        heads = divisor(kv_heads, _RUN_BYTES // page_stride)
         tiling = tiling._replace(heads=heads, keys=round_up(tiling.keys // heads, 16))
     elif not decodes:
         if rows <= FEW_ROWS and head_dim * precision.itemsize > CLOSE_STRIDE:
             tiling = tiling._replace(keys=_FEW_KEYS)
-        wanted = 1 if slots else int(_SMALL_TASK / (block_work * (keys + 1)))
+        wanted = 1 if listing else int(_SMALL_TASK / (block_work * (keys + 1)))
         tiling = tiling._replace(
-            heads=_divisor(kv_heads, min(wanted, blocks // ENOUGH_TASKS))
+            heads=divisor(kv_heads, min(wanted, blocks // ENOUGH_TASKS))
         )
     tasks = blocks // tiling.heads
     splits = _splits(tasks, keys, decodes)
+    splits = min(splits, listing.slots) if listing else splits
     tiling = tiling._replace(splits=splits)
-    scratch = _scratch(tiling, precision, decodes, ceil_div(slots, splits), extras)
+    scratch = _scratch(tiling, precision, decodes, extras)
+    if listing:
+        scratch = scratch._replace(**listing.scratch(splits))
     if paired and not decodes:
         scratch = scratch._replace(**pair_scratch(tiling.keys, tiling.value_pitch))
     return Plan(decodes, tiling, scratch, tasks * splits, blocks * block_work)
@@ -131,10 +130,6 @@ def _splits(tasks: int, keys: int, decodes: bool) -> int:
     return count_splits(tasks, max(most // 4, min(most, FEWEST_TASKS // tasks)))
 
 
-def _divisor(count: int, most: int) -> int:
-    return next((n for n in range(min(count, most), 1, -1) if not count % n), 1)
-
-
 def _rows_per_block(precision: Precision, run: int, runs: int, width: int) -> int:
     """Take big blocks while they make enough tasks, and even them out."""
     most = precision.fitting(width // 2, precision.panel, _MOST_ROWS)
@@ -144,7 +139,7 @@ def _rows_per_block(precision: Precision, run: int, runs: int, width: int) -> in
 
 
 def _scratch(
-    tiling: Tiling, precision: Precision, decodes: bool, slots: int, extras: bool
+    tiling: Tiling, precision: Precision, decodes: bool, extras: bool
 ) -> AttentionScratch:
     rows = tiling.heads * tiling.rows if decodes else tiling.rows
     scored = rows if decodes else precision.panel  # the rows whose scores exist at once
@@ -158,9 +153,6 @@ def _scratch(
         upcoming=2 * tile + STEPS,
         query_rows=rows,
         out_rows=rows,
-        sorted_indices=slots,
-        unsorted=slots,
-        buckets=min(slots, SORT_BUCKETS),
         queries=rows * tiling.key_pitch,
         keys=tiling.keys * tiling.key_pitch,
         values=tiling.keys * tiling.value_pitch,

@@ -8,6 +8,7 @@ from portakern._contract.fields import form_of
 from portakern._contract.lse import agree, is_coarse, refine
 from portakern_numba.launch.attention import prepare_attention
 from portakern_numba.launch.planning import any_coarse, keeps_digits, pair_dtype
+from portakern_numba.launch.sparse import prepare_sparse
 
 
 def without_rest(call: BackwardCall) -> BackwardCall:
@@ -30,14 +31,16 @@ def without_rest(call: BackwardCall) -> BackwardCall:
 
 def _refined(call: BackwardCall) -> tuple[Array, Array]:
     kv = KeyValues(call.kv.k, call.kv.k[..., :1])  # Any values do, and few cost least.
-    plain = AttentionCall(call.q, kv, call.scoring, return_lse=True)
+    plain = AttentionCall(call.q, kv, call.scoring, call.indices, return_lse=True)
+    plain = plain._replace(q_block=call.q_block, k_block=call.k_block)
+    prepare = prepare_attention if call.indices is None else prepare_sparse
     exact = plain._replace(return_rest=True, unrounded=keeps_digits(call))
-    _, own, rest = prepare_attention(form_of(exact), may_decode=False)(exact)
+    _, own, rest = prepare(form_of(exact), may_decode=False)(exact)
     lse = call.lse
     # It may be another kernel's, and each rounds the logits in its own way.
     others = [plain, plain._replace(unrounded=True)] if pair_dtype(plain) else [plain]
     for other in others:
         if (is_coarse(np, lse) & ~agree(np, lse, own)).any():
-            _, as_forward = prepare_attention(form_of(other))(other)
+            _, as_forward = prepare(form_of(other))(other)
             lse = np.where(agree(np, lse, as_forward), own, lse)
     return refine(np, lse, own, rest)

@@ -8,11 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from portakern._contract.calls import AttentionCall, BackwardCall, KeyedCall, Scoring
+from portakern._contract.calls import (
+    AttentionCall,
+    BackwardCall,
+    KeyedCall,
+    ListingCall,
+    Scoring,
+)
 from portakern._contract.dropout import DRAWS, threshold
 from portakern._contract.dtypes import FLOATS, Array, acc_dtype, dtype_name
+from portakern._contract.lists import blocks_of
 from portakern._contract.lse import COARSE, is_coarse
-from portakern_numba.jobs import CACHE_LINE, ITEMSIZE, Dropping, Tiling
+from portakern_numba.jobs import (
+    CACHE_LINE,
+    ITEMSIZE,
+    RADIX_BITS,
+    Dropping,
+    Lists,
+    Tiling,
+)
 from portakern_numba.target import TARGET
 
 CORES = 64
@@ -73,6 +87,11 @@ def round_up(count: int, size: int) -> int:
     return count + -count % size
 
 
+def divisor(count: int, most: int) -> int:
+    """Return the greatest divisor of `count` up to `most`, or else 1."""
+    return next((n for n in range(min(count, most), 1, -1) if not count % n), 1)
+
+
 def count_splits(tasks: int, most: int) -> int:
     """Split tasks, at most this many ways, until they keep `CORES` cores busy."""
     for splits in range(max(1, CORES // tasks), most):
@@ -106,6 +125,35 @@ def extra_scratch(rows: int, tile: int) -> dict[str, int]:
         "draws": draws,
         "counters": 2 * rows,
     }
+
+
+class Listing(NamedTuple):
+    """The size of a sparse call's lists."""
+
+    queries: int  # that share one
+    slots: int
+    keys: int  # that a slot stands for
+
+    def scratch(self, splits: int = 1) -> dict[str, int]:
+        """Size what `kernels.lists` needs for a share of the slots."""
+        slots = ceil_div(self.slots, splits)
+        sizes = slots * self.keys, 2 * slots, 1 << RADIX_BITS
+        return dict(zip(("chosen", "unsorted", "buckets"), sizes, strict=True))
+
+
+BLOCK_SIZES = "q_block", "k_block", "kv.kv_len"
+"""The attributes of a call that `listing_of` takes."""
+
+
+def listing_of(
+    form: ListingCall, q_block: int | None, k_block: int | None, kv_len: int
+) -> Listing:
+    queries, keys = min(q_block or 1, form.q.shape[2]), min(k_block or 1, kv_len)
+    return Listing(queries, form.indices.shape[3], keys)
+
+
+def lists_of(call: ListingCall) -> Lists:
+    return Lists(call.indices, *blocks_of(call))
 
 
 def pair_scratch(keys: int, pitch: int) -> dict[str, int]:

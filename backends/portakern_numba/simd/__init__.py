@@ -24,6 +24,7 @@ from portakern_numba.simd.shuffles import (
     pair_lanes,
     pair_vectors,
     store_pairs,
+    store_sums,
     transpose_square,
 )
 from portakern_numba.simd.vector import (
@@ -77,6 +78,7 @@ __all__ = [
     "store",
     "store_pairs",
     "store_steps",
+    "store_sums",
     "stored_pointer",
     "tanh",
     "transpose_square",

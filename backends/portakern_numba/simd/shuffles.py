@@ -167,3 +167,9 @@ def emit_sums(builder: Any, vectors: list[Any]) -> Any:
             low, shuffle(builder, sums, sums, list(range(half, 2 * half)))
         )
     return sums
+
+
+@primitive(lambda *_: types.none)
+def store_sums(builder: Any, pointer: Value, *vectors: Value) -> None:
+    """Store the sum of each vector's lanes. See `emit_sums`."""
+    emit_store(builder, pointer, emit_sums(builder, [x.ir for x in vectors]))

@@ -1,0 +1,193 @@
+"""Plan and launch sparse attention a patch at a time, forward and backward."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from portakern._contract.backend import Run, allocate
+from portakern._contract.calls import AttentionCall, BackwardCall, ListingCall, Results
+from portakern._contract.dtypes import Array, dtype_name
+from portakern._contract.key_range import band_of
+from portakern_numba.jobs import (
+    LIST_STEP,
+    SPECIAL_ROWS,
+    STEPS,
+    Lists,
+    NeighborBackwardJob,
+    NeighborBackwardScratch,
+    NeighborJob,
+    NeighborScratch,
+    Patching,
+    PlainKeyValues,
+)
+from portakern_numba.launch.planning import (
+    CORES,
+    Precision,
+    ceil_div,
+    divisor,
+    lists_of,
+    precision_of,
+    round_up,
+)
+from portakern_numba.runtime.loading import load_kernel
+from portakern_numba.runtime.team import launch
+
+Scratch = TypeVar("Scratch", NeighborScratch, NeighborBackwardScratch)
+
+_UNION_BYTES = 5 << 20  # of k and v, if no key is listed twice
+_MOST_PAIRS = 1 << 14  # in a patch
+_MOST_ROWS, _FEWEST_QUERIES = 512, 32
+_MOST_SLOTS, _FEWEST_SLOTS = 256, 16
+_SPAN_BYTES = 16 << 10  # half of a small first-level cache
+_WORK_PER_CHANNEL = 12  # of a listed pair, in the units of `runtime.team`
+
+
+class _Plan(NamedTuple):
+    patching: Patching
+    sizes: dict[str, int]  # of scratch arrays
+    chains: int
+    work: int
+
+
+def prepare_neighbors(form: AttentionCall) -> Run:
+    precision = precision_of(form.q)
+    kernel = load_kernel("neighbors.attend", precision.acc_dtype, None, True)
+    rows = form.q.shape[:3]
+    shape = *rows, form.kv.value_dim
+
+    def run(call: AttentionCall) -> Results:
+        lists, plan = _plan_call(call, precision)
+        out, lse = call.out, call.lse_out
+        if out is None:
+            dtype = precision.acc_dtype if form.unrounded else call.q.dtype
+            out = allocate(np.empty, shape, dtype, form.seq_major)
+        if form.return_rest:
+            lse = np.empty((*rows, 2), precision.acc_dtype)
+        elif form.return_lse and lse is None:
+            lse = np.empty(rows, precision.acc_dtype)
+        inputs = call.q, call.kv, call.scoring, lists, band_of(call), plan.patching
+        job, scratch = NeighborJob(*inputs, call.sinks, out, lse), NeighborScratch
+        tasks = plan.chains * plan.patching.blocks
+        launch(kernel, job, _scratch(scratch, plan), tasks, plan.work)
+        return (out, lse[..., 0], lse[..., 1]) if form.return_rest else (out, lse)
+
+    return run
+
+
+def prepare_neighbors_backward(form: BackwardCall) -> Run:
+    """Its calls must need no rest of their ``lse``: see `launch.coarse`."""
+    precision = precision_of(form.q)
+    acc_dtype = precision.acc_dtype
+    kernel = load_kernel("neighbors_backward.differentiate", acc_dtype, None, True)
+
+    def run(call: BackwardCall) -> Results:
+        lists, plan = _plan_call(call, precision)
+        q, kv, patching = call.q, PlainKeyValues(call.kv.k, call.kv.v), plan.patching
+        places = call.dq_out, call.dk_out, call.dv_out
+        likes = list(zip((q, *kv), places, strict=True))
+        dq, dk, dv = sums = [_zeros(*x, acc_dtype, form.seq_major) for x in likes]
+        dbias = _dbias_sums(call, patching) if form.return_dbias else None
+        job = NeighborBackwardJob(
+            *(q, kv, call.scoring, lists, band_of(call), patching),
+            *(call.result, call.dout, call.lse, call.dlse, dq, dk, dv, dbias),
+            turns=np.zeros(kv.k.shape[:2], np.int64),
+        )
+        tasks = plan.chains * patching.blocks * patching.runs
+        scratch = _scratch(NeighborBackwardScratch, plan)
+        launch(kernel, job, scratch, tasks, 2.5 * plan.work)
+        with np.errstate(all="ignore"):
+            if not form.unrounded:
+                pairs = zip(sums, likes, strict=True)
+                sums = [x.astype(like.dtype, copy=False) for x, (like, _) in pairs]
+            if dbias is None:
+                return (*sums,)
+            shape = call.scoring.bias.shape
+            axes = [axis for axis, size in enumerate(shape) if size < dbias.shape[axis]]
+            return *sums, dbias.sum((*axes,), keepdims=True) if axes else dbias
+
+    return run
+
+
+def _zeros(like: Array, place: Array | None, dtype: str, seq_major: bool) -> Array:
+    if place is None or dtype_name(place) != dtype:
+        return allocate(np.zeros, like.shape, dtype, seq_major)
+    place[...] = 0
+    return place
+
+
+def _dbias_sums(call: BackwardCall, patching: Patching) -> Array:
+    """Keep patches apart. If queries share the bias, so do those of a block."""
+    batch, q_heads, q_len, _ = call.q.shape
+    rows = q_len if call.scoring.bias.shape[2] > 1 else patching.blocks
+    return np.zeros((batch, q_heads, rows, call.indices.shape[3]), call.lse.dtype)
+
+
+def _plan_call(call: ListingCall, precision: Precision) -> tuple[Lists, _Plan]:
+    lists, kv = lists_of(call), call.kv
+    _, heads, _, slots = call.indices.shape
+    is_shared = heads == 1 or not call.indices.strides[1]
+    sizes = call.q.shape, kv.kv_heads, kv.value_dim, slots * lists.keys
+    return lists, _plan(precision, *sizes, is_shared)
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    precision: Precision,
+    q_shape: tuple[int, ...],
+    kv_heads: int,
+    value_dim: int,
+    keys: int,
+    is_shared: bool,
+) -> _Plan:
+    """Each query lists `keys`, and with `is_shared` every head lists the same."""
+    batch, q_heads, q_len, head_dim = q_shape
+    group, pitch = (
+        q_heads // kv_heads,
+        round_up(max(head_dim, value_dim), precision.lanes),
+    )
+    row_bytes = pitch * precision.itemsize
+    pairs = min(_MOST_PAIRS // group, _UNION_BYTES // (2 * row_bytes))
+    runs = ceil_div(
+        keys, min(_MOST_SLOTS, max(_FEWEST_SLOTS, pairs // _FEWEST_QUERIES))
+    )
+    slots = ceil_div(keys, runs)
+    for_all_cores = max(_FEWEST_QUERIES, batch * kv_heads * q_len // CORES)
+    most = min(pairs // slots, _MOST_ROWS // group, for_all_cores)
+    blocks = ceil_div(q_len, max(1, most))
+    queries, tasks = ceil_div(q_len, blocks), batch * kv_heads * blocks
+    # Sharing a union changes no sum, so strides may decide it.
+    heads = divisor(kv_heads, 2 * tasks // CORES) if is_shared and runs == 1 else 1
+    union, rows = queries * slots, queries * group
+    patching = Patching(
+        queries=queries,
+        blocks=blocks,
+        slots=slots,
+        runs=runs,
+        heads=heads,
+        span=round_up(ceil_div(_SPAN_BYTES, row_bytes), LIST_STEP),
+        pitch=pitch,
+        slot_pitch=round_up(slots + max(LIST_STEP, precision.lanes), precision.lanes),
+        table_bits=(union - 1).bit_length(),
+    )
+    sizes = {
+        "addresses": max(union, rows) + STEPS,
+        "table": 1 << patching.table_bits,
+        **dict.fromkeys(("chosen", "scales", "scale_rows"), union + STEPS),
+        **dict.fromkeys(("keys", "values"), (union + SPECIAL_ROWS) * pitch),
+        **dict.fromkeys(("queries", "result", "douts", "dqueries"), rows * pitch),
+        **dict.fromkeys(_FOR_SLOTS, rows * patching.slot_pitch),
+        **dict.fromkeys(_FOR_ROWS, rows),
+    }
+    work = math.prod(q_shape[:3]) * (keys + 8) * (head_dim + value_dim + 16)
+    work *= _WORK_PER_CHANNEL * precision.itemsize // 4
+    return _Plan(patching, sizes, batch * kv_heads // heads, work)
+
+
+_FOR_SLOTS = "offsets", "origins", "shown", "bias", "scores", "dscores"
+_FOR_ROWS = "starts", "stops", "counts", "row_max", "row_sum", "lse", "delta"
+
+
+def _scratch(record: type[Scratch], plan: _Plan) -> Scratch:
+    return record._make(map(plan.sizes.__getitem__, record._fields))
