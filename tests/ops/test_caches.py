@@ -227,9 +227,11 @@ def test_an_entry_past_the_pool_is_never_followed(target, rng, shape, stored, pa
     q, stops = queries(rng, shape), np.array([[100], [32], [100]])[: shape.batch[0]]
     indices = np.broadcast_to(np.int32([0, 33]), (*shape.batch, 1, shape.q_len, 2))
     indices = np.where(indices < stops[..., None, None], indices, -1)
+    blocks = {"block_size": (shape.q_len, 20), "key_range": (None, stops)}
     for function, inputs, ranges in (
         (pk.attention, (q, k, v), {"key_range": (None, stops)}),
         (pk.sparse_attention, (q, k, v, indices), {}),
+        (pk.sparse_attention, (q, k, v, [[0, 1]]), blocks),
     ):
         out = target.run(function, *inputs, **options, **ranges)
         assert np.isnan(out[0]).all()

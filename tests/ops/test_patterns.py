@@ -18,7 +18,7 @@ from tests.support.targets import DTYPES
 # Back ends choose a kernel by how many rows share a list.
 SHARINGS = {
     "one-row": (Shape((2,), 2, 2), (1, 1)),
-    "group": (Shape((1,), 16, 1), (1, 1)),
+    "group": (Shape((1,), 64, 1, 9), (1, 1)),
     "key-blocks": (SMALL, (1, 8)),
     "blocks": (SMALL, (16, 16)),
 }
@@ -63,6 +63,7 @@ def test_sinks_scale_and_a_gradient_of_lse(target, rng, shape, block_size):
         (Shape((1,), 6, 2, 40, 19, 20, 77), (1, 1), 5),
         (Shape((1,), 1, 1, 17, 3000, 16), (1, 1), 1100),
         (Shape((1,), 33, 1, 2, 900, 72), (1, 1), 257),
+        (Shape((1,), 2, 2, 40, 500, 112, 48), (1, 1), 300),
         (Shape((2, 1, 3), 2, 1, 9, 11), (1, 1), 4),
         (Shape((1,), 2, 2, 200, 300, 64), (64, 64), 3),
         (Shape((1,), 2, 1, 300, 400, 40, 24), (128, 200), 2),
@@ -151,6 +152,16 @@ def test_what_takes_no_part_may_hold_nan(target, rng, shape, block_size):
     results += gradients(target, dout, *inputs, **options)
     for actual, wanted in zip(results, expected, strict=True):
         assert_same(actual, wanted)
+
+
+@pytest.mark.parametrize("block_size", [(16, 1), (40, 3), (64, 64)], ids=str)
+def test_ranges_that_differ_among_the_queries_of_a_list(target, rng, block_size):
+    """Long lists with repeats, whose order then matters to a kernel."""
+    shape = Shape((1,), 2, 1, 100, 700, 16)
+    inputs = pattern(rng, shape, block_size, 400 // block_size[1])
+    starts = rng.integers(0, 500, (1, 100))
+    options = {"block_size": block_size, "q_offset": 0}
+    check_both(target, *inputs, key_range=(starts, starts + 300), **options)
 
 
 def test_what_a_bias_hides_may_hold_nan(target, rng):

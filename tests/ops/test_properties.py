@@ -98,6 +98,20 @@ class Choices:
             options["seed"] = self.int_or_array(0, 2**15 - 1, 1)
         return options
 
+    def pattern(self, shape):
+        """Return indices and options."""
+        sizes = st.sampled_from([1, 2, 7, 16, 64, 100])
+        block_size = (1, 1) if self.one_of(0, 1) else self.draw(st.tuples(sizes, sizes))
+        slots = -(-self.draw(lengths) // block_size[1]) + self.one_of(0, 2)
+        outer = shape._replace(batch=self.broadcasting(*shape.batch))
+        heads = self.one_of(shape.kv_heads, 1)
+        indices = cases.key_lists(self.rng, outer, slots, heads, block_size)
+        options = self.ranges(shape) | self.softmax(shape) | {"block_size": block_size}
+        if block_size == (1, 1) and self.one_of(0, 1):
+            size = self.broadcasting(*shape.lse, slots)[self.one_of(0, -2, -1) :]
+            options["bias"] = cases.bias(self.rng, size, self.dtype)
+        return indices, options
+
     def rotation(self, shape):
         """Return tables and options."""
         half = self.draw(st.integers(0, shape.dim // 2))
@@ -180,9 +194,15 @@ def lightning_indexer(choices, shape):
 
 def sparse_attention(choices, shape):
     inputs = cases.qkv(choices.rng, shape, choices.dtype, layout=choices.layout)
-    heads = choices.one_of(shape.kv_heads, 1)
-    indices = cases.key_lists(choices.rng, shape, choices.draw(lengths), heads)
-    return checks.check_sparse, (*inputs, indices), choices.softmax(shape)
+    indices, options = choices.pattern(shape)
+    return checks.check_sparse, (*inputs, indices), options
+
+
+def sparse_attention_backward(choices, shape):
+    _, inputs, _ = attention_backward(choices, shape)
+    indices, options = choices.pattern(shape)
+    options |= choices.some_of(dlse=lambda: normal(choices.rng, shape.lse))
+    return checks.check_backward, (*inputs, indices), options
 
 
 def cached_attention(choices, shape):
@@ -202,8 +222,12 @@ def cached_lightning_indexer(choices, shape):
 
 def cached_sparse_attention(choices, shape):
     shape, k, v, options = choices.cache(shape)
-    check, (q, _, _, indices), softmax = sparse_attention(choices, shape)
-    return check, (q, k, v, indices), options | softmax
+    check, (q, _, _, indices), pattern = sparse_attention(choices, shape)
+    return (
+        check,
+        (q, k, v, indices),
+        options | {"q_offset": shape.kv_len // 2} | pattern,
+    )
 
 
 @pytest.mark.parametrize(
@@ -216,6 +240,7 @@ def cached_sparse_attention(choices, shape):
         attention_weights,
         lightning_indexer,
         sparse_attention,
+        sparse_attention_backward,
         cached_attention,
         cached_lightning_indexer,
         cached_sparse_attention,

@@ -45,6 +45,31 @@ def test_bits_do_not_depend_on_threads(target, rng, shape):
 
 
 @pytest.mark.parametrize(
+    ("q_heads", "block_size", "slots"),
+    [(2, (1, 1), 20), (2, (1, 1), 600), (32, (1, 1), 300), (2, (32, 32), 12)],
+    ids=str,
+)
+def test_nor_do_those_of_sparse_gradients(target, rng, q_heads, block_size, slots):
+    """Indices repeat, and every query lists the first key."""
+    q_len = (1200 if target.backend == "numba" else 100) * 2 // q_heads
+    shape = Shape((1,), q_heads, 2, q_len, 400, 16)
+    inputs = cases.backward_inputs(rng, shape)
+    indices = cases.key_lists(rng, shape, slots, 1, block_size)
+    indices[..., :2] = 0
+    options = {"block_size": block_size}
+    if slots == 20:
+        options |= {"bias": normal(rng, slots), "return_dbias": True}
+
+    def results(threads):
+        pk.set_num_threads(threads)
+        return [x.tobytes() for x in gradients(target, *inputs, indices, **options)]
+
+    expected = results(1)
+    for threads in [2, 2, 7] if target.backend == "numba" else [2]:
+        assert results(threads) == expected
+
+
+@pytest.mark.parametrize(
     ("variables", "expected"),
     [
         ({"PORTAKERN": "3", "NUMBA": "4", "OMP": "5"}, 3),

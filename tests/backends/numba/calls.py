@@ -42,5 +42,6 @@ def digest(seed):
         NUMBA.run(pk.attention, q, k, v),
         NUMBA.run(pk.sparse_attention, q, k, v, indices),
         *checks.gradients(NUMBA, dout, q, k, v, causal=True),
+        *checks.gradients(NUMBA, dout, q, k, v, indices),
     ]
     return hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest()

@@ -29,6 +29,12 @@ def _backward(heads, q_len, kv_len):
     pk.attention_backward(q, q, k, k, q, q[..., 0], backend="numba")
 
 
+def _sparse_backward(heads, q_len, slots):
+    q, indices = _ones(heads, q_len, 32), np.arange(slots, dtype=np.int32) % q_len
+    indices = np.broadcast_to(indices, (q_len, slots))
+    pk.sparse_attention_backward(q, q, q, q, indices, q, q[..., 0], backend="numba")
+
+
 def _indexer(heads, q_len, kv_len):
     q = _ones(heads, q_len, 256)
     pk.lightning_indexer(q, _ones(1, kv_len, 256), q[..., 0], 8, backend="numba")
@@ -40,6 +46,7 @@ LONG_CALLS = {
     "decode": (_attention, 64, 1, 1 << 30),
     "backward": (_backward, 1, 1 << 17, 1 << 17),
     "backward, long tasks": (_backward, 64, 1 << 12, 1 << 13),
+    "sparse backward, whose tasks wait in turn": (_sparse_backward, 64, 256, 1 << 17),
     "indexer": (_indexer, 256, 1 << 10, 1 << 16),
 }
 
@@ -71,7 +78,7 @@ def _interrupt(function, *sizes):
 
     threading.Thread(target=press_ctrl_c, daemon=True).start()
     with ExitStack() as stack:
-        for name in ("attention", "backward", "indexer"):
+        for name in ("attention", "backward", "indexer", "neighbors"):
             planner = sys.modules[f"portakern_numba.launch.{name}"]
             stack.enter_context(mock.patch.object(planner, "launch", spy))
         try:

@@ -41,7 +41,7 @@ def run(dtypes, edges=EDGES):
     rng, count = np.random.default_rng(0), 0
     for edge, dtype in itertools.product(edges, dtypes):
         with fenced_target(edge) as target:
-            for calls in (_rope, _attention, _sparse, _indexer, _caches):
+            for calls in (_rope, _attention, _sparse, _patterns, _indexer, _caches):
                 for check, arguments, options in calls(rng, dtype):
                     # Other views take other paths, but need not repeat every case.
                     for view in (VIEWS[0], VIEWS[1 + rng.integers(len(VIEWS) - 1)]):
@@ -121,6 +121,27 @@ def _sparse(rng, dtype):
         indices[..., 0] = shape.kv_len - 1
         qkv = cases.qkv(rng, shape, dtype, layout=layout)
         yield checks.check_sparse, (*qkv, indices), {"layout": layout}
+
+
+def _patterns(rng, dtype):
+    for shape, block_size, slots in (
+        (Shape((2,), 2, 2, 37, 53, 32), (1, 1), 16),
+        (Shape((1,), 3, 1, 70, 301, 17, 35), (1, 1), 49),
+        (Shape((1,), 1, 1, 17, 999, 112, 1), (1, 1), 259),  # runs of slots
+        (Shape((1,), 17, 1, 3, 211, 19), (1, 1), 301),  # tiles, in rounds
+        (Shape((1,), 2, 2, 19, 99, 7), (3, 7), 5),
+        (Shape((1,), 2, 1, 101, 211, 33, 16), (37, 50), 7),
+    ):
+        indices = cases.key_lists(rng, shape, slots, 1, block_size)
+        indices[..., 0] = (shape.kv_len - 1) // block_size[1]
+        others = cases.range_options(rng, shape)["query-ranges"]
+        if block_size == (1, 1):
+            others["bias"] = cases.bias(rng, (shape.q_heads, 1, slots), dtype)
+        for options, layout in zip(({}, others), LAYOUTS, strict=True):
+            dout, *qkv = cases.backward_inputs(rng, shape, dtype, layout=layout)
+            options = options | {"block_size": block_size, "layout": layout}
+            yield checks.check_sparse, (*qkv, indices), options
+            yield checks.check_backward, (dout, *qkv, indices), options
 
 
 def _indexer(rng, dtype):

@@ -15,6 +15,8 @@ from portakern_numba.jobs import (
     AttentionJob,
     AttentionScratch,
     BackwardScratch,
+    NeighborBackwardScratch,
+    NeighborScratch,
     RopeScratch,
     ScoreScratch,
 )
@@ -42,7 +44,9 @@ def split_costs(start, stop, splits):
 def attention_costs(job, tasks):
     job = AttentionJob._make(job)
     group, size = job.q.shape[1] // job.kv.kv_heads, job.tiling.rows
-    run, costs = group * (job.q.shape[2] if job.indices is None else 1), []
+    if job.lists is not None:
+        return [1] * tasks
+    run, costs = group * job.q.shape[2], []
     firsts = range(0, run, size)
     for first in reversed(firsts):
         seen = ranges(job.band, range(first, min(first + size, run)), group)
@@ -80,6 +84,8 @@ COSTS = {
     BackwardScratch: backward_costs,
     ScoreScratch: indexer_costs,
     RopeScratch: lambda _, tasks: [1] * tasks,
+    NeighborScratch: lambda _, tasks: [1] * tasks,
+    NeighborBackwardScratch: lambda _, tasks: [1] * tasks,
 }
 
 
@@ -96,7 +102,7 @@ def busy_share(monkeypatch):
                 heapq.heapreplace(cores, cores[0] + cost)
             totals[:] += sum(cores), CORES * max(cores)
 
-    for name in ("attention", "backward", "indexer", "rope"):
+    for name in ("attention", "backward", "indexer", "neighbors", "rope"):
         planner = sys.modules[f"portakern_numba.launch.{name}"]
         monkeypatch.setattr(planner, "launch", replay)
         monkeypatch.setattr(planner, "load_kernel", lambda *_: None)
@@ -188,6 +194,15 @@ def test_sparse(busy_share):
     q, k = qk(1, 128, 1, 256, 65536, 576)
     indices = np.zeros((1, 1, 256, 2048), np.int32)
     pk.sparse_attention(q, k, k[..., :512], indices, backend="numba")
+    assert busy_share() >= BUSY
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+def test_a_grid(busy_share, heads):
+    q, _ = qk(1, heads, heads, 256**2, 1, 32)
+    indices = pk.neighborhood_indices((256, 256), 7)
+    pk.sparse_attention(q, q, q, indices, backend="numba")
+    pk.sparse_attention_backward(q, q, q, q, indices, q, q[..., 0], backend="numba")
     assert busy_share() >= BUSY
 
 

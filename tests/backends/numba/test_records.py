@@ -65,7 +65,5 @@ def test_rope_with_one_destination_of_two(rng, given):
 def test_operations_claim_only_fields_that_exist_and_are_honoured():
     claimed = {n: set(x.fields.split()) for n, x in portakern_numba.OPERATIONS.items()}
     assert set().union(*claimed.values()) <= set().union(*FIELDS.values())
-    assert claimed["sparse_attention"].isdisjoint(
-        {*KeyRange._fields, "mask", "softcap"}
-    )
-    assert claimed["lightning_indexer"].isdisjoint({"mask", "softcap"})
+    for name in ("sparse_attention", "sparse_attention_backward", "lightning_indexer"):
+        assert claimed[name].isdisjoint({"mask", "softcap", "dropout"})
