@@ -348,8 +348,6 @@ class NeighborScratch(NamedTuple):
 
 
 class NeighborBackwardJob(NamedTuple):
-    """All the gradients are zeros at first, in the accumulation dtype."""
-
     q: Array
     kv: PlainKeyValues
     scoring: Scoring
@@ -360,11 +358,12 @@ class NeighborBackwardJob(NamedTuple):
     dout: Array
     lse: Array
     dlse: Array | None
-    dq: Array
-    dk: Array
-    dv: Array
-    dbias: Array | None  # (batch, q_heads, q_len or blocks, slots)
+    dq: Gradient
+    dk: Gradient
+    dv: Gradient
+    dbias: Array | None  # zeros at first: (batch, q_heads, q_len or blocks, slots)
     turns: Array  # (batch, kv_heads): how many patches have added their share
+    stretch: int  # the turns that a task takes
 
 
 class NeighborBackwardScratch(NamedTuple):

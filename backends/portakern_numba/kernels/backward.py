@@ -29,7 +29,12 @@ from portakern_numba.kernels.blocks import (
 )
 from portakern_numba.kernels.dbias import add_to_dbias
 from portakern_numba.kernels.dropout import draw, drop, kept_factor
-from portakern_numba.kernels.gradients import add_rows, read_statistics, through_softmax
+from portakern_numba.kernels.gradients import (
+    add_rows,
+    key_sums,
+    read_statistics,
+    through_softmax,
+)
 from portakern_numba.kernels.key_range import find_ranges, seen_by_any
 from portakern_numba.kernels.lists import (
     Share,
@@ -51,7 +56,7 @@ from portakern_numba.kernels.operands import (
     stage_left,
 )
 from portakern_numba.kernels.pages import Keys, list_stored
-from portakern_numba.kernels.rows import locate, write_rows
+from portakern_numba.kernels.rows import write_rows
 from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.tile import (
     cut,
@@ -245,7 +250,7 @@ def _add_to_keys(
     left, right, depth = factors
     pack_columns(scratch, left, tile.length, depth)
     is_run, width = not address_of(tile.chosen), gradient.sums.width
-    sums = _key_sums(gradient, scratch, tile.block, tile.first) if is_run else spare
+    sums = key_sums(gradient, scratch, tile.block, tile.first) if is_run else spare
     product(sums, left, right, (tile.length, depth, width), is_run)
     _add_to_listed(spare, gradient, job, scratch, tile)
 
@@ -404,19 +409,10 @@ def _finish_block(job: BackwardJob, scratch: BackwardScratch, block: Block) -> N
 
 
 @inline
-def _key_sums(
-    gradient: Gradient, scratch: BackwardScratch, head: Block, first: int
-) -> Matrix:
-    sums = gradient.sums
-    start = rebase(scratch.keys, locate(sums, head.batch, head.kv_head, first))
-    return Matrix(start, sums.strides[2] // sums.itemsize)
-
-
-@inline
 def _clear_keys(
     gradient: Gradient, scratch: BackwardScratch, head: Block, first: int, count: int
 ) -> None:
-    sums = _key_sums(gradient, scratch, head, first)
+    sums = key_sums(gradient, scratch, head, first)
     for key in range(count):
         fill(cut(sums, key, 0).data, gradient.sums.width, 0.0)
 
@@ -429,5 +425,5 @@ def _write_keys(
     if rounded.address:
         list_keys(scratch.key_rows, rounded, head, first, count)
         write_rows(
-            rounded, scratch.key_rows, _key_sums(gradient, scratch, head, first), count
+            rounded, scratch.key_rows, key_sums(gradient, scratch, head, first), count
         )

@@ -3,7 +3,9 @@
 from math import inf
 from typing import Any
 
+from portakern_numba.jobs import Gradient
 from portakern_numba.kernels.blocks import Block, list_rows, read_block
+from portakern_numba.kernels.rows import locate
 from portakern_numba.kernels.tile import cut, fill
 from portakern_numba.simd import (
     Pointer,
@@ -73,6 +75,13 @@ def through_softmax(
     store(logits, select(hidden, 0.0, weights))
     store(dweights, select(hidden, 0.0, weights * (load(dweights) - delta)))
     return hidden
+
+
+@inline
+def key_sums(gradient: Gradient, scratch: Any, head: Block, first: int) -> Matrix:
+    sums = gradient.sums
+    start = rebase(scratch.keys, locate(sums, head.batch, head.kv_head, first))
+    return Matrix(start, sums.strides[2] // sums.itemsize)
 
 
 @routine

@@ -1,13 +1,14 @@
 """The gradients of `kernels.neighbors`.
 
-A task takes one patch, and sums ``dk`` and ``dv`` over its union in scratch. Others may
-list the same keys, so it then waits for its *turn* to add them to a head's gradients.
-That fixes the order of the additions. Tasks are claimed in the same order, so the one
-that it waits for is already running.
+A patch sums ``dk`` and ``dv`` over its union in scratch. Others may list the same keys,
+so it then waits for its *turn* to add them to a head's gradients. That fixes the order
+of the additions. Tasks are claimed in the same order, so the one that it waits for is
+already running.
 """
 
 from portakern_numba.jobs import (
     SPECIAL_ROWS,
+    Gradient,
     NeighborBackwardJob,
     NeighborBackwardScratch,
 )
@@ -15,12 +16,14 @@ from portakern_numba.kernels.blocks import (
     Block,
     head_of,
     later_head,
+    list_keys,
     list_rows,
     query_of,
     read_block,
 )
 from portakern_numba.kernels.gradients import (
     add_rows,
+    key_sums,
     read_statistics,
     through_softmax,
 )
@@ -39,10 +42,11 @@ from portakern_numba.kernels.patches import (
     score_patch,
     union_rows,
 )
-from portakern_numba.kernels.rows import locate
+from portakern_numba.kernels.rows import locate, read_rows, write_rows
 from portakern_numba.kernels.sharing import wait
 from portakern_numba.kernels.tile import cut, fill, scale
 from portakern_numba.simd import (
+    Pointer,
     Tensor,
     cancelled,
     inline,
@@ -59,21 +63,25 @@ def differentiate(
     job: NeighborBackwardJob, scratch: NeighborBackwardScratch, task: int
 ) -> None:
     patching, (batch, kv_heads, _, _) = job.patching, job.kv.k.shape
-    turn, chain = divmod(task, batch * kv_heads // patching.heads)
-    number, run = divmod(turn, patching.runs)
-    first = first_block(job, chain, number)
-    patch = list_patch(job, scratch, first, run * patching.slots)
-    for head in range(patching.heads):
-        block = later_head(first, head, 0)
-        _differentiate_patch(job, scratch, block, patch)
-        _add_to_dbias(job, scratch, block, patch, number)
-        counter, waited = locate(job.turns, block.batch, block.kv_head, 0), 0
-        while read(counter, 0) != turn:
+    stretch, chain = divmod(task, batch * kv_heads // patching.heads)
+    for turn in range(stretch * job.stretch, (stretch + 1) * job.stretch):
+        number, run = divmod(turn, patching.runs)
+        first = first_block(job, chain, number)
+        patch = list_patch(job, scratch, first, run * patching.slots)
+        for head in range(patching.heads):
+            block = later_head(first, head, 0)
+            _differentiate_patch(job, scratch, block, patch)
+            _add_to_dbias(job, scratch, block, patch, number)
+            counter, waited = locate(job.turns, block.batch, block.kv_head, 0), 0
+            while read(counter, 0) != turn and not cancelled(scratch):
+                waited = wait(waited)
             if cancelled(scratch):
                 return
-            waited = wait(waited)
-        _add_to_gradients(job, scratch, block, patch)
-        write(counter, 0, turn + 1)
+            keys = Keys(block, 0, patch.keys, scratch.chosen)
+            _add_to_keys(job.dk, job, scratch, keys, scratch.keys, turn)
+            _add_to_keys(job.dv, job, scratch, keys, scratch.values, turn)
+            _add_to_dq(job, scratch, block, run)
+            write(counter, 0, turn + 1)
 
 
 @routine
@@ -137,18 +145,57 @@ def _add_to_dbias(
             sums[origins[slot]] += terms[slot]
 
 
-@inline
-def _add_to_gradients(
+@routine
+def _add_to_keys(
+    gradient: Gradient,
     job: NeighborBackwardJob,
     scratch: NeighborBackwardScratch,
-    block: Block,
-    patch: Patch,
+    keys: Keys,
+    terms: Pointer,
+    turn: int,
 ) -> None:
-    addresses, keys = scratch.addresses, Keys(block, 0, patch.keys, scratch.chosen)
-    list_stored(addresses, job.dk, job.kv, keys)
-    add_rows(addresses, union_rows(job, scratch.keys), patch.keys, job.dk.width)
-    list_stored(addresses, job.dv, job.kv, keys)
-    add_rows(addresses, union_rows(job, scratch.values), patch.keys, job.dv.width)
-    list_rows(addresses, job.dq, block, 0)
-    dqueries = Matrix(scratch.dqueries, job.patching.pitch)
-    add_rows(addresses, dqueries, block.rows, job.dq.width)
+    """Add a union's terms to a head's sums. Clear them first, and round them last."""
+    sums, patching = gradient.sums, job.patching
+    if turn == 0:
+        fill(scratch.douts, sums.width, 0.0)
+        _write_head(sums, job, scratch, keys.block, Matrix(scratch.douts, 0))
+    list_stored(scratch.addresses, sums, job.kv, keys)
+    add_rows(scratch.addresses, union_rows(job, terms), keys.length, sums.width)
+    rounded: Tensor = gradient.rounded
+    if rounded.address and turn == patching.blocks * patching.runs - 1:
+        whole = key_sums(gradient, scratch, keys.block, 0)
+        _write_head(rounded, job, scratch, keys.block, whole)
+
+
+@inline
+def _write_head(
+    target: Tensor,
+    job: NeighborBackwardJob,
+    scratch: NeighborBackwardScratch,
+    head: Block,
+    source: Matrix,
+) -> None:
+    kv_len, most = target.shape[2], job.patching.queries * job.patching.slots
+    for first in range(0, kv_len, most):
+        count = min(most, kv_len - first)
+        list_keys(scratch.addresses, target, head, first, count)
+        write_rows(target, scratch.addresses, cut(source, first, 0), count)
+
+
+@inline
+def _add_to_dq(
+    job: NeighborBackwardJob, scratch: NeighborBackwardScratch, block: Block, run: int
+) -> None:
+    addresses, terms = scratch.addresses, Matrix(scratch.dqueries, job.patching.pitch)
+    rounded: Tensor = job.dq.rounded
+    is_final = rounded.address != 0 and run == job.patching.runs - 1
+    list_rows(addresses, job.dq.sums, block, 0)
+    if run:
+        add_rows(addresses, terms, block.rows, job.q.width)
+        if is_final:
+            read_rows(terms, job.dq.sums, addresses, block.rows, job.q.width)
+    elif not is_final:
+        write_rows(job.dq.sums, addresses, terms, block.rows)
+    if is_final:
+        list_rows(addresses, rounded, block, 0)
+        write_rows(rounded, addresses, terms, block.rows)

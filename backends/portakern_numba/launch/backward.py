@@ -3,23 +3,20 @@
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from portakern._contract.backend import Run, allocate
+from portakern._contract.backend import Run
 from portakern._contract.calls import BackwardCall, Results
-from portakern._contract.dtypes import Array, dtype_name
 from portakern._contract.key_range import Band
 from portakern_numba.jobs import (
     BackwardJob,
     BackwardScratch,
     Chains,
-    Gradient,
     PlainKeyValues,
     Tiling,
     count_blocks,
 )
 from portakern_numba.launch.coarse import without_rest
 from portakern_numba.launch.dbias import Shape, begin_sums, finish_sums, plan_chains
+from portakern_numba.launch.gradients import begin_gradients, results_of
 from portakern_numba.launch.memo import memoise
 from portakern_numba.launch.neighbors import prepare_neighbors_backward
 from portakern_numba.launch.planning import (
@@ -87,8 +84,7 @@ def prepare_backward(form: BackwardCall) -> Run:
         band, tiling, chains, dbias_shape, pitch, scratch, tasks, work = find_plan(call)
         call = without_rest(call)
         q, kv, scoring = call.q, call.kv, call.scoring
-        places = (q, call.dq_out), (kv.k, call.dk_out), (kv.v, call.dv_out)
-        dq, dk, dv = (_gradient(*place, precision, form) for place in places)
+        dq, dk, dv = begin_gradients(call, precision, whole_vectors=True)
         dbias = dbias_shape and begin_sums(call, dbias_shape)
         plain = PlainKeyValues(kv.k, kv.v)
         lists = lists_of(call) if is_sparse else None
@@ -98,8 +94,8 @@ def prepare_backward(form: BackwardCall) -> Run:
         for round_number in range(tiling.splits):
             job = BackwardJob(*inputs, *results, *others, pitch, round_number)
             launch(kernel, job, scratch, tasks, work)
-        gradients = [x.sums if x.rounded is None else x.rounded for x in (dq, dk, dv)]
-        return (*gradients, finish_sums(call, dbias)) if dbias_shape else (*gradients,)
+        gradients = results_of(dq, dk, dv)
+        return (*gradients, finish_sums(call, dbias)) if dbias_shape else gradients
 
     return run
 
@@ -165,18 +161,6 @@ def _tiling(
     return tiling._replace(
         rows=round_up(ceil_div(run, blocks), precision.panel), splits=splits
     )
-
-
-def _gradient(
-    like: Array, result: Array | None, precision: Precision, form: BackwardCall
-) -> Gradient:
-    if result is None:
-        dtype = np.dtype(precision.acc_dtype) if form.unrounded else like.dtype
-        result = allocate(np.empty, like.shape, dtype, form.seq_major)
-    padded = round_up(like.shape[3], precision.lanes)
-    if dtype_name(result) == precision.acc_dtype and padded == like.shape[3]:
-        return Gradient(result, None)
-    return Gradient(np.empty((*like.shape[:3], padded), precision.acc_dtype), result)
 
 
 def _scratch(tiling: Tiling, panel: int, block_pitch: int) -> BackwardScratch:

@@ -6,9 +6,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from portakern._contract import get_num_threads
 from portakern._contract.backend import Run, allocate
 from portakern._contract.calls import AttentionCall, BackwardCall, ListingCall, Results
-from portakern._contract.dtypes import Array, dtype_name
+from portakern._contract.dtypes import Array
 from portakern._contract.key_range import band_of
 from portakern_numba.jobs import (
     LIST_STEP,
@@ -22,6 +23,7 @@ from portakern_numba.jobs import (
     Patching,
     PlainKeyValues,
 )
+from portakern_numba.launch.gradients import begin_gradients, results_of
 from portakern_numba.launch.planning import (
     CORES,
     Precision,
@@ -40,6 +42,7 @@ _UNION_BYTES = 5 << 20  # of k and v, if no key is listed twice
 _MOST_PAIRS = 1 << 14  # in a patch
 _MOST_ROWS, _FEWEST_QUERIES = 512, 32
 _MOST_SLOTS, _FEWEST_SLOTS = 256, 16
+_MOST_HEADS = 4
 _SPAN_BYTES = 16 << 10  # half of a small first-level cache
 _WORK_PER_CHANNEL = 12  # of a listed pair, in the units of `runtime.team`
 
@@ -85,36 +88,38 @@ def prepare_neighbors_backward(form: BackwardCall) -> Run:
     def run(call: BackwardCall) -> Results:
         lists, plan = _plan_call(call, precision)
         q, kv, patching = call.q, PlainKeyValues(call.kv.k, call.kv.v), plan.patching
-        places = call.dq_out, call.dk_out, call.dv_out
-        likes = list(zip((q, *kv), places, strict=True))
-        dq, dk, dv = sums = [_zeros(*x, acc_dtype, form.seq_major) for x in likes]
+        gradients = begin_gradients(call, precision, whole_vectors=False)
         dbias = _dbias_sums(call, patching) if form.return_dbias else None
+        turns, (batch, kv_heads, _, _) = patching.blocks * patching.runs, kv.k.shape
+        heads, stretch = _share_out(batch * kv_heads, patching.heads, turns)
         job = NeighborBackwardJob(
-            *(q, kv, call.scoring, lists, band_of(call), patching),
-            *(call.result, call.dout, call.lse, call.dlse, dq, dk, dv, dbias),
-            turns=np.zeros(kv.k.shape[:2], np.int64),
+            *(q, kv, call.scoring, lists, band_of(call)),
+            patching._replace(heads=heads),
+            *(call.result, call.dout, call.lse, call.dlse, *gradients, dbias),
+            turns=np.zeros((batch, kv_heads), np.int64),
+            stretch=stretch,
         )
-        tasks = plan.chains * patching.blocks * patching.runs
+        tasks = batch * kv_heads // heads * turns // stretch
         scratch = _scratch(NeighborBackwardScratch, plan)
         launch(kernel, job, scratch, tasks, 2.5 * plan.work)
-        with np.errstate(all="ignore"):
-            if not form.unrounded:
-                pairs = zip(sums, likes, strict=True)
-                sums = [x.astype(like.dtype, copy=False) for x, (like, _) in pairs]
-            if dbias is None:
-                return (*sums,)
-            shape = call.scoring.bias.shape
-            axes = [axis for axis, size in enumerate(shape) if size < dbias.shape[axis]]
-            return *sums, dbias.sum((*axes,), keepdims=True) if axes else dbias
+        results = results_of(*gradients)
+        return results if dbias is None else (*results, _finish_dbias(call, dbias))
 
     return run
 
 
-def _zeros(like: Array, place: Array | None, dtype: str, seq_major: bool) -> Array:
-    if place is None or dtype_name(place) != dtype:
-        return allocate(np.zeros, like.shape, dtype, seq_major)
-    place[...] = 0
-    return place
+def _share_out(all_heads: int, most: int, turns: int) -> tuple[int, int]:
+    """Say how many heads a task takes, as a divisor of `most`, and how many turns.
+
+    A thread that has whole heads to itself never waits, and its sums stay in its own
+    cache. The order of the additions is the same either way.
+    """
+    threads = get_num_threads()
+    for heads in range(most, 0, -1):
+        chains = all_heads // heads
+        if not most % heads and chains >= 0.8 * round_up(chains, threads):
+            return heads, turns
+    return most, 1
 
 
 def _dbias_sums(call: BackwardCall, patching: Patching) -> Array:
@@ -122,6 +127,13 @@ def _dbias_sums(call: BackwardCall, patching: Patching) -> Array:
     batch, q_heads, q_len, _ = call.q.shape
     rows = q_len if call.scoring.bias.shape[2] > 1 else patching.blocks
     return np.zeros((batch, q_heads, rows, call.indices.shape[3]), call.lse.dtype)
+
+
+def _finish_dbias(call: BackwardCall, sums: Array) -> Array:
+    shape = call.scoring.bias.shape
+    axes = tuple(axis for axis, size in enumerate(shape) if size < sums.shape[axis])
+    with np.errstate(all="ignore"):
+        return sums.sum(axes, keepdims=True) if axes else sums
 
 
 def _plan_call(call: ListingCall, precision: Precision) -> tuple[Lists, _Plan]:
@@ -158,7 +170,8 @@ def _plan(
     blocks = ceil_div(q_len, max(1, most))
     queries, tasks = ceil_div(q_len, blocks), batch * kv_heads * blocks
     # Sharing a union changes no sum, so strides may decide it.
-    heads = divisor(kv_heads, 2 * tasks // CORES) if is_shared and runs == 1 else 1
+    most_heads = min(_MOST_HEADS, 2 * tasks // CORES) if is_shared and runs == 1 else 1
+    heads = divisor(kv_heads, most_heads)
     union, rows = queries * slots, queries * group
     patching = Patching(
         queries=queries,
