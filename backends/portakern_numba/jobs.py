@@ -226,7 +226,7 @@ class PartsScratch(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    sums: Array  # in the accumulation dtype, with rows padded to whole vectors
+    sums: Array  # in the accumulation dtype, padded to whole vectors if it is rounded
     rounded: Array | None  # the result, unless `sums` is
 
 

@@ -92,6 +92,5 @@ def add_rows(addresses: Pointer, terms: Matrix, rows: int, width: int) -> None:
         upcoming = rebase(sums, addresses[min(row + _ROWS_AHEAD, rows - 1)])
         for at in range(0, width, lanes(sums)):
             prefetch(upcoming + at)
-            store(
-                sums + at, load(sums + at, width - at) + load(of_row + at), width - at
-            )
+            total = load(sums + at, width - at) + load(of_row + at)
+            store(sums + at, total, width - at)

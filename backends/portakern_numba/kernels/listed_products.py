@@ -87,12 +87,8 @@ def dot_listed(part: _Part, width: int) -> None:
         first, second = listed + offsets[slot], listed + offsets[slot + 1]
         third, fourth = listed + offsets[slot + 2], listed + offsets[slot + 3]
         x = load(row)
-        a, b, c, d = (
-            x * load(first),
-            x * load(second),
-            x * load(third),
-            x * load(fourth),
-        )
+        a, b = x * load(first), x * load(second)
+        c, d = x * load(third), x * load(fourth)
         for at in range(lanes(row), width, lanes(row)):
             x = load(row + at)
             a, b = fma(x, load(first + at), a), fma(x, load(second + at), b)

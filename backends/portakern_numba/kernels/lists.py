@@ -128,6 +128,10 @@ def _expand(
 ) -> int:
     """List the keys of sorted indices, in order even where an index is repeated."""
     (indices, count), size = given, job.lists.keys
+    if size == tiles.parts == 1:
+        for at in range(count):
+            keys[at] = indices[at]
+        return count
     at = found = 0
     while at < count:
         index, times = indices[at], 1

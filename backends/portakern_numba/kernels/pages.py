@@ -5,7 +5,7 @@ then takes the place of whatever was read there.
 """
 
 from math import inf, nan
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from portakern._contract.calls import KeyValues
 from portakern_numba.kernels.blocks import Block, list_evenly, list_keys
@@ -38,7 +38,7 @@ def is_strided(keys: Keys, kv: KeyValues) -> bool:
 
 
 @routine
-def list_stored(addresses: Pointer, tensor: Tensor, kv: KeyValues, keys: Keys) -> None:
+def list_stored(addresses: Pointer, tensor: Tensor, kv: Any, keys: Keys) -> None:
     """List where keys start in k, v or their scales. It may overrun by `STEPS`."""
     block, first, count, chosen = keys
     if _list_paged(False, addresses, tensor, kv, keys):

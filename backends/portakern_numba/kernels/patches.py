@@ -49,7 +49,8 @@ def list_patch(job: Any, scratch: Any, block: Block, first: int) -> Patch:
     find_ranges(scratch, job, block)
     keys = longest = 0
     for row in range(0, block.rows, block.group):
-        count, keys = _list_row(job, scratch, block, row, slots, keys)
+        count = _list_row(job, scratch, block, row, slots)
+        keys = _join_union(job, scratch, cut(offsets, row, 0).data, count, keys)
         for slot in range(count, count + LIST_STEP):
             offsets.data[row * offsets.pitch + slot] = _ZEROS
         for member in range(row, row + block.group):
@@ -67,21 +68,23 @@ def _copy_words(target: Matrix, source: Matrix, count: int) -> None:
         target.data[at] = source.data[at]
 
 
-@inline
+@routine
 def _list_row(
-    job: Any, scratch: Any, block: Block, row: int, slots: tuple[int, int], keys: int
-) -> tuple[int, int]:
-    """Return the length of a row's list, and of the union with its keys added."""
-    lists, pitch = job.lists, job.patching.pitch
-    at = row * job.patching.slot_pitch
-    offsets, origins, like = scratch.offsets + at, scratch.origins + at, scratch.chosen
+    job: Any, scratch: Any, block: Block, row: int, slots: tuple[int, int]
+) -> int:
+    """Write the keys that a row sees in place of its offsets, and count them.
+
+    A bad index becomes ``kv_len``.
+    """
+    lists, at = job.lists, row * job.patching.slot_pitch
+    keys, origins = scratch.offsets + at, scratch.origins + at
     start, stop = scratch.starts[row], scratch.stops[row]
     kv_len = key_count(job.kv.k.shape[2], job.kv)
     column, within = divmod(slots[0], lists.keys)
     address = list_of(lists, block, query_of(block, row)) + column * lists.indices.step
     count = 0
     for slot in range(slots[1] - slots[0]):
-        index = read_index(lists.indices, address, like)
+        index = read_index(lists.indices, address, keys)
         key = index * lists.keys + within
         within += 1
         if within == lists.keys:
@@ -89,33 +92,36 @@ def _list_row(
         if index >= lists.limit:
             key = kv_len
         elif index >= 0 and start <= key < stop:
-            key = checked_key(key, job.kv, block.batch, kv_len, like)
+            key = checked_key(key, job.kv, block.batch, kv_len, keys)
         else:
             continue
-        if key < 0:
-            continue
-        place = _NANS
-        if key < kv_len:
-            place, keys = _join_union(job, scratch, key, keys)
-        offsets[count], origins[count] = place * pitch, slot
-        count += 1
-    return count, keys
+        keys[count], origins[count] = key, slot
+        count += key >= 0
+    return count
 
 
-@inline
-def _join_union(job: Any, scratch: Any, key: int, keys: int) -> tuple[int, int]:
-    """Find a key's row in the union, and count the union again.
+@routine
+def _join_union(job: Any, scratch: Any, listed: Pointer, count: int, size: int) -> int:
+    """Turn keys into the offsets of their rows in the union. Return its new `size`.
 
     The table is only a guess, so it is never cleared. After a collision a key is in the
     union twice, which costs time and nothing else.
     """
-    bits, table, chosen = job.patching.table_bits, scratch.table, scratch.chosen
-    entry = (key + (key >> bits) * _SCATTER) & ((1 << bits) - 1)
-    guess = table[entry]
-    if 0 <= guess < keys and chosen[guess] == key:
-        return guess + SPECIAL_ROWS, keys
-    table[entry], chosen[keys] = keys, key
-    return keys + SPECIAL_ROWS, keys + 1
+    bits, pitch = job.patching.table_bits, job.patching.pitch
+    table, chosen = scratch.table, scratch.chosen
+    kv_len = key_count(job.kv.k.shape[2], job.kv)
+    for slot in range(count):
+        key = listed[slot]
+        entry = (key + (key >> bits) * _SCATTER) & ((1 << bits) - 1)
+        place = table[entry]
+        if not (0 <= place < size and chosen[place] == key):
+            if key == kv_len:
+                listed[slot] = _NANS * pitch
+                continue
+            table[entry], chosen[size] = size, key
+            place, size = size, size + 1
+        listed[slot] = (place + SPECIAL_ROWS) * pitch
+    return size
 
 
 @inline
@@ -162,11 +168,8 @@ def _add_bias(job: Any, scratch: Any, block: Block, patch: Patch) -> RowLists:
     bad = _NANS * job.patching.pitch
     for row in range(rows):
         at, origins = row * pitch, origins_of(job, scratch, block, row)
-        scores, listed, shown = (
-            scratch.scores + at,
-            offsets.data + at,
-            scratch.shown + at,
-        )
+        scores, listed = scratch.scores + at, offsets.data + at
+        shown = scratch.shown + at
         for slot in range(counts[row]):
             bias = scratch.bias[at + origins[slot]]
             hides = bias == -inf and listed[slot] != bad

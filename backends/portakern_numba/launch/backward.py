@@ -92,7 +92,7 @@ def prepare_backward(form: BackwardCall) -> Run:
         results = call.result, call.dout, call.lse
         others = call.dlse, dq, dk, dv, dbias, dropping_of(scoring.dropout), chains
         for round_number in range(tiling.splits):
-            job = BackwardJob(*inputs, *results, *others, pitch, round_number)
+            job = BackwardJob._make((*inputs, *results, *others, pitch, round_number))
             launch(kernel, job, scratch, tasks, work)
         gradients = results_of(dq, dk, dv)
         return (*gradients, finish_sums(call, dbias)) if dbias_shape else gradients

@@ -42,9 +42,10 @@ _UNION_BYTES = 5 << 20  # of k and v, if no key is listed twice
 _MOST_PAIRS = 1 << 14  # in a patch
 _MOST_ROWS, _FEWEST_QUERIES = 512, 32
 _MOST_SLOTS, _FEWEST_SLOTS = 256, 16
-_MOST_HEADS = 4
 _SPAN_BYTES = 16 << 10  # half of a small first-level cache
 _WORK_PER_CHANNEL = 12  # of a listed pair, in the units of `runtime.team`
+_FOR_SLOTS = "offsets", "origins", "shown", "bias", "scores", "dscores"
+_FOR_ROWS = "starts", "stops", "counts", "row_max", "row_sum", "lse", "delta"
 
 
 class _Plan(NamedTuple):
@@ -71,9 +72,9 @@ def prepare_neighbors(form: AttentionCall) -> Run:
         elif form.return_lse and lse is None:
             lse = np.empty(rows, precision.acc_dtype)
         inputs = call.q, call.kv, call.scoring, lists, band_of(call), plan.patching
-        job, scratch = NeighborJob(*inputs, call.sinks, out, lse), NeighborScratch
+        job = NeighborJob(*inputs, call.sinks, out, lse)
         tasks = plan.chains * plan.patching.blocks
-        launch(kernel, job, _scratch(scratch, plan), tasks, plan.work)
+        launch(kernel, job, _scratch(NeighborScratch, plan), tasks, plan.work)
         return (out, lse[..., 0], lse[..., 1]) if form.return_rest else (out, lse)
 
     return run
@@ -88,21 +89,19 @@ def prepare_neighbors_backward(form: BackwardCall) -> Run:
     def run(call: BackwardCall) -> Results:
         lists, plan = _plan_call(call, precision)
         q, kv, patching = call.q, PlainKeyValues(call.kv.k, call.kv.v), plan.patching
-        gradients = begin_gradients(call, precision, whole_vectors=False)
+        dq, dk, dv = begin_gradients(call, precision, whole_vectors=False)
         dbias = _dbias_sums(call, patching) if form.return_dbias else None
         turns, (batch, kv_heads, _, _) = patching.blocks * patching.runs, kv.k.shape
         heads, stretch = _share_out(batch * kv_heads, patching.heads, turns)
-        job = NeighborBackwardJob(
-            *(q, kv, call.scoring, lists, band_of(call)),
-            patching._replace(heads=heads),
-            *(call.result, call.dout, call.lse, call.dlse, *gradients, dbias),
-            turns=np.zeros((batch, kv_heads), np.int64),
-            stretch=stretch,
-        )
+        patching = patching._replace(heads=heads)
+        inputs = q, kv, call.scoring, lists, band_of(call), patching
+        given = call.result, call.dout, call.lse, call.dlse
+        taken = np.zeros((batch, kv_heads), np.int64)
+        job = NeighborBackwardJob(*inputs, *given, dq, dk, dv, dbias, taken, stretch)
         tasks = batch * kv_heads // heads * turns // stretch
         scratch = _scratch(NeighborBackwardScratch, plan)
         launch(kernel, job, scratch, tasks, 2.5 * plan.work)
-        results = results_of(*gradients)
+        results = results_of(dq, dk, dv)
         return results if dbias is None else (*results, _finish_dbias(call, dbias))
 
     return run
@@ -155,23 +154,19 @@ def _plan(
 ) -> _Plan:
     """Each query lists `keys`, and with `is_shared` every head lists the same."""
     batch, q_heads, q_len, head_dim = q_shape
-    group, pitch = (
-        q_heads // kv_heads,
-        round_up(max(head_dim, value_dim), precision.lanes),
-    )
+    group = q_heads // kv_heads
+    pitch = round_up(max(head_dim, value_dim), precision.lanes)
     row_bytes = pitch * precision.itemsize
     pairs = min(_MOST_PAIRS // group, _UNION_BYTES // (2 * row_bytes))
-    runs = ceil_div(
-        keys, min(_MOST_SLOTS, max(_FEWEST_SLOTS, pairs // _FEWEST_QUERIES))
-    )
+    most_slots = min(_MOST_SLOTS, max(_FEWEST_SLOTS, pairs // _FEWEST_QUERIES))
+    runs = ceil_div(keys, most_slots)
     slots = ceil_div(keys, runs)
     for_all_cores = max(_FEWEST_QUERIES, batch * kv_heads * q_len // CORES)
     most = min(pairs // slots, _MOST_ROWS // group, for_all_cores)
     blocks = ceil_div(q_len, max(1, most))
     queries, tasks = ceil_div(q_len, blocks), batch * kv_heads * blocks
     # Sharing a union changes no sum, so strides may decide it.
-    most_heads = min(_MOST_HEADS, 2 * tasks // CORES) if is_shared and runs == 1 else 1
-    heads = divisor(kv_heads, most_heads)
+    heads = divisor(kv_heads, 2 * tasks // CORES) if is_shared and runs == 1 else 1
     union, rows = queries * slots, queries * group
     patching = Patching(
         queries=queries,
@@ -196,10 +191,6 @@ def _plan(
     work = math.prod(q_shape[:3]) * (keys + 8) * (head_dim + value_dim + 16)
     work *= _WORK_PER_CHANNEL * precision.itemsize // 4
     return _Plan(patching, sizes, batch * kv_heads // heads, work)
-
-
-_FOR_SLOTS = "offsets", "origins", "shown", "bias", "scores", "dscores"
-_FOR_ROWS = "starts", "stops", "counts", "row_max", "row_sum", "lse", "delta"
 
 
 def _scratch(record: type[Scratch], plan: _Plan) -> Scratch:

@@ -15,7 +15,8 @@ from portakern_numba.launch.planning import any_coarse
 
 _ROWS_FOR_TILES = 8
 _PAIRS_FOR_TILES = 1024  # of a list, or starting it costs more than a tile saves
-_QUERIES_TO_SHARE, _MOST_KEYS_TO_SHARE = 16, 1024
+_QUERIES_TO_SHARE = 16
+_SHORT_LIST, _LONGEST_SHARED_LIST = 256, 1024  # pairs
 
 
 def backward_takes_patches(call: ListingCall) -> bool:
@@ -25,10 +26,14 @@ def backward_takes_patches(call: ListingCall) -> bool:
 
 
 def _forward_takes_patches(call: AttentionCall) -> bool:
-    """If few keys will be met twice, the decoding kernel reads them where they lie."""
-    _, keys = _list_size(call)
-    may_share = call.q.shape[2] >= _QUERIES_TO_SHARE and keys <= _MOST_KEYS_TO_SHARE
-    return call.scoring.bias is not None or (may_share and backward_takes_patches(call))
+    """On long lists patches take half the decoding kernel's time if neighbours share
+    keys, and half as much again if they do not. Only shapes may decide, or a row's bits
+    would depend on other rows' indices: we expect sharing among a grid's own tokens.
+    """
+    (rows, keys), q_len = _list_size(call), call.q.shape[2]
+    is_grid = rows <= 2 and q_len >= call.kv.kv_len
+    pays = rows * keys <= (_LONGEST_SHARED_LIST if is_grid else _SHORT_LIST)
+    return call.scoring.bias is not None or (pays and q_len >= _QUERIES_TO_SHARE)
 
 
 def _list_size(call: ListingCall) -> tuple[int, int]:
