@@ -10,18 +10,19 @@ from typing import Any
 
 import torch
 
-from portakern.integrations._range_mask import RangeMask
+from portakern.integrations._sparse_models import TOKEN_COUNTS
 
+_SPARSE = "indices", "block_indices"
 HONOURED = {
     *("query", "key", "value", "attention_mask", "position_bias"),
     *("scaling", "softcap", "s_aux", "sinks", "dropout", "output_attentions"),
     *("is_causal", "sliding_window"),  # A mask, if there is one, already holds these.
     *("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"),
+    *(*_SPARSE, TOKEN_COUNTS),
 }
 
-_SPARSE = "indices", "block_indices"
-_PAGED = "block_table", "read_index", "write_index", "k_cache", "v_cache"
-REFUSED = {*_SPARSE, *_PAGED}
+# A paged cache.
+REFUSED = {"block_table", "read_index", "write_index", "k_cache", "v_cache"}
 
 IRRELEVANT = {
     # Bounds on the documents' lengths, by which FlashAttention sizes its grid.
@@ -42,19 +43,11 @@ _KNOWN = HONOURED | REFUSED | IRRELEVANT
 _CURE = 'use attn_implementation="eager"'
 
 
-def refuse_what_is_not_computed(
-    module: Any, mask: torch.Tensor | None, options: dict[str, Any]
-) -> None:
+def refuse_what_is_not_computed(module: Any, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if value is None:
             continue
-        # Sparse models put their choice of keys in a mask, or leave it to a kernel.
-        if name in _SPARSE and isinstance(mask, RangeMask | None):
-            raise ValueError(
-                f"portakern does not apply this model's sparse {name}; "
-                'use attn_implementation="sdpa" or "eager"'
-            )
-        if name in _PAGED:
+        if name in REFUSED:
             raise ValueError(
                 f"portakern does not read a paged cache, got {name}; "
                 'use attn_implementation="sdpa"'

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from portakern._arguments.frame import one_of
+from portakern.integrations._choice import Choice
 from portakern.integrations._keywords import chooses_keys
 from portakern.integrations._range_mask import RangeMask
 from portakern.integrations._values import holds_anywhere, is_readable, require
@@ -38,7 +39,7 @@ class _Layer(NamedTuple):
 
 
 def find_documents(
-    module: Any, query: Tensor, key: Tensor, mask: Tensor | None, options: Any
+    module: Any, query: Tensor, key: Tensor, mask: Choice | Tensor | None, options: Any
 ) -> Documents | None:
     """Read the packing from a call's keywords, and refuse what cannot be kept apart."""
     cu_q, cu_k, labels = (
@@ -73,14 +74,21 @@ def find_documents(
     name = _OFFSETS if by_offsets else "seq_idx"
     described = torch.arange(kv_len, device=key.device) < documents.width
     complete = ~(seen & ~described).any()
-    obstacle = _obstacle(module, q_len, kv_len, options)
-    if obstacle is None and kv_len == q_len:
+    is_sparse = isinstance(mask, Choice) or chooses_keys(options)
+    is_chunked = _is_chunked(module, q_len, kv_len)
+    if not (is_sparse or is_chunked) and kv_len == q_len:
         return documents
     parted = ~visible.crosses(documents, described)
-    if obstacle is not None:
+    if is_sparse:
         require(
             parted,
-            f"portakern cannot apply {name} to this model's {obstacle}; pass "
+            f"portakern cannot apply {name} to this model's sparse choice of keys, "
+            "which crosses documents; give each document a row of its own",
+        )
+    if is_chunked:
+        require(
+            parted,
+            f"portakern cannot apply {name} to this model's chunked attention; pass "
             "restarting position_ids, use_cache=False and no attention_mask",
         )
     require(
@@ -132,19 +140,16 @@ def _warn_if_only_positions_are_packed(mask: RangeMask, positions: Any) -> None:
         )
 
 
-def _obstacle(module: Any, q_len: int, kv_len: int, options: Any) -> str | None:
-    """Name a pattern that depends on where in its row a document lies."""
-    if chooses_keys(options):
-        return "sparse choice of keys"
+def _is_chunked(module: Any, q_len: int, kv_len: int) -> bool:
+    """Chunks depend on where in its row a document lies."""
     config = getattr(module, "config", None)
     chunk = getattr(config, "attention_chunk_size", None)
     # A cache keeps no more than a chunk, however long the row is.
     if chunk is None or kv_len < chunk or q_len == kv_len == chunk:
-        return None
+        return False
     kinds = getattr(config, "layer_types", None)
     layer = getattr(module, "layer_idx", None)
-    chunked = kinds is None or layer is None or kinds[layer] == "chunked_attention"
-    return "chunked attention" if chunked else None
+    return kinds is None or layer is None or kinds[layer] == "chunked_attention"
 
 
 def _check_offsets(cu_q: Any, cu_k: Any, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -236,7 +241,9 @@ class _Visible:
         if mask is None:
             start = torch.zeros(batch, q_len, dtype=torch.long, device=device)
             self.ranges = start, start + kv_len
-        elif isinstance(mask, RangeMask) and mask.has_ranges(q_len, kv_len):
+        elif isinstance(mask, Choice):
+            self.ranges = mask.span()
+        elif isinstance(mask, RangeMask) and mask.is_intact(q_len, kv_len):
             start, stop = (x.expand(batch, -1) for x in mask.key_range)
             self.ranges = start, stop
             self.dense = None if mask.holes is None else mask.holes[:, 0]

@@ -34,10 +34,10 @@ MODELS = {
 DECODERS = ["qwen3", "gemma2", "gpt_oss"]
 
 
-def twins(name, **changes):
+def twins(name, generates=False, **changes):
     """Return one random model twice: with our attention, and with the eager one."""
     register()
-    kind = AutoModelForCausalLM if name in DECODERS else AutoModel
+    kind = AutoModelForCausalLM if generates or name in DECODERS else AutoModel
     config = AutoConfig.for_model(name, **SIZES | MODELS.get(name, {}) | changes)
     models = []
     for implementation in ("portakern", "eager"):

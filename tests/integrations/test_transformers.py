@@ -190,12 +190,6 @@ def test_results_are_contiguous_on_devices_without_kernels(states):
     assert attend(*states.to("meta"), mask).is_contiguous()
 
 
-@pytest.mark.parametrize("name", ["indices", "block_indices"])
-def test_a_choice_of_keys_that_is_not_in_the_mask_is_refused(states, name):
-    with pytest.raises(ValueError, match=f"sparse {name}"):
-        attend(*states, None, **{name: torch.zeros(2, 5, 1, dtype=int)})
-
-
 def test_a_model_with_attention_code_of_its_own_still_gets_its_mask():
     real = batch("left")["attention_mask"].bool()
     assert_close(*(x(**batch("left"))[0][real] for x in twins("bloom")))
