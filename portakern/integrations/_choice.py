@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+_GATHER_COST = 4  # of a key that one head reads, in pairs of the dense kernel
+_QUERIES_FOR_TILES = 32
+
 
 class Choice(NamedTuple):
     """A query sees each listed key once, however often it is listed, as in a mask."""
@@ -14,9 +17,12 @@ class Choice(NamedTuple):
     block: int = 1
     key_range: tuple[Tensor, Tensor] | None = None  # each (batch, q_len)
 
-    @property
-    def can_drop_keys(self) -> bool:
-        return self.indices.shape[-1] * self.block < self.kv_len
+    def is_worth_listing(self, group: int) -> bool:
+        """Say if gathering beats a mask, with `group` query heads to a key head."""
+        *_, q_len, slots = self.indices.shape
+        fills_tiles = q_len >= _QUERIES_FOR_TILES
+        cost = max(1, _GATHER_COST // group) if fills_tiles else 1
+        return cost * slots * self.block < self.kv_len
 
     def arguments(self) -> dict[str, Any]:
         """Give those of `sparse_attention`, which would count a repeat each time."""

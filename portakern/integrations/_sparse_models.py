@@ -53,15 +53,21 @@ def with_choice(
     elif options.get("indices") is None:
         return mask
     else:
-        choice = _from_keyword(options["indices"], query, key)
+        try:
+            choice = _from_keyword(options["indices"], query, key)
+        except ValueError:
+            if isinstance(mask, RangeMask | None):
+                raise
+            return mask  # Whatever they mean, the caller has built the mask itself.
         if isinstance(mask, RangeMask) and mask.is_intact(q_len, kv_len):
             choice = choice._replace(key_range=mask.key_range)
             choice = choice if mask.holes is None else choice.among(mask.holes)
         elif mask is not None:
             hidden = False if mask.dtype == torch.bool else -torch.inf
             return mask[..., :kv_len].where(choice.mask(q_heads), hidden)
-    # Otherwise a mask is no larger than the lists, and the dense kernel is faster.
-    return choice if choice.can_drop_keys else choice.mask(q_heads)
+    # Where the dense kernel is faster, a boolean mask is no larger than the lists.
+    is_sparse = choice.is_worth_listing(q_heads // key.shape[1])
+    return choice if is_sparse else choice.mask(q_heads)
 
 
 def _from_keyword(indices: Any, query: Tensor, key: Tensor) -> Choice:

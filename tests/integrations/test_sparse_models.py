@@ -220,6 +220,20 @@ def test_short_rows_take_the_dense_kernel():
     assert [call.indices for call in calls] == [None] * 2
 
 
+@pytest.mark.parametrize(
+    ("kv_heads", "slots", "is_sparse"), [(4, 9, True), (4, 10, False), (1, 39, True)]
+)
+def test_a_prompt_gathers_only_where_that_is_faster(kv_heads, slots, is_sparse):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 1, 4, 40, 8, generator=generator)
+    states = q, k[:, :kv_heads], v[:, :kv_heads]
+    indices = torch.randint(40, (1, 40, slots), generator=generator)
+    expected = attend(*states, masking_utils.build_selection_mask(indices, 40)[:, None])
+    with spy_on("numba") as calls:
+        assert_close(attend(*states, None, indices=indices), expected)
+    assert [call.indices is not None for call in calls] == [is_sparse]
+
+
 @pytest.mark.parametrize("name", [DEEPSEEK, MINIMAX])
 def test_compile(name):
     one = {"layer_types": ["indexed_attention"], "mlp_layer_types": ["dense"]}
@@ -310,6 +324,7 @@ def test_registering_again_wraps_nothing_twice():
 def test_bad_indices(indices):
     with pytest.raises(ValueError, match=r"indices must be .* \(2, 9, n\)"):
         attend(*STATES, None, indices=indices)
+    assert attend(*STATES, CHOSEN, indices=indices).equal(attend(*STATES, CHOSEN))
 
 
 @pytest.mark.parametrize("mask", [None, build_mask(2, 9, 9)], ids=["none", "causal"])

@@ -17,7 +17,7 @@ from tests.support.targets import Target
 
 PAGE = mmap.PAGESIZE
 EDGES = ("end", "start")
-_PLANNERS = ("attention", "backward", "indexer", "merge", "rope")
+_PLANNERS = "attention backward gradients indexer merge neighbors rope"
 _NO_ACCESS = 0
 
 _mprotect = ctypes.CDLL(None).mprotect
@@ -52,6 +52,11 @@ class _FencedNumpy:
     def __init__(self, edge):
         self.empty = lambda shape, dtype: fenced_empty(shape, dtype, edge)
 
+    def zeros(self, shape, dtype):
+        array = self.empty(shape, dtype)
+        array[...] = 0
+        return array
+
     def __getattr__(self, name):
         return getattr(np, name)
 
@@ -83,7 +88,8 @@ def fenced_target(edge):
     forget_plans()  # What was prepared holds NumPy's own allocator.
     with ExitStack() as stack:
         stack.callback(forget_plans)
-        for name in _PLANNERS:
+        for name in _PLANNERS.split():
             module = sys.modules[f"portakern_numba.launch.{name}"]
-            stack.enter_context(mock.patch.multiple(module, **changes))
+            used = {key: changes[key] for key in changes.keys() & vars(module)}
+            stack.enter_context(mock.patch.multiple(module, **used))
         yield Target("numba", "numba", lambda x: fenced_copy(x, edge), np.asarray)
