@@ -32,6 +32,7 @@ _GRAPHS: dict[str, Any] = {
     "attention": attention.build,
     "sparse_attention": attention.build,
     "attention_backward": backward.build,
+    "sparse_attention_backward": backward.build,
     "attention_weights": weights.build,
     "lightning_indexer": indexer.build,
 }

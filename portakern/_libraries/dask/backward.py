@@ -30,7 +30,8 @@ from portakern._libraries.numpy import numpy_dtype
 
 def build(call: BackwardCall, backend: str | None) -> Results:
     grid = plan_grid(call)
-    axes = grid.pair_axes(call.results[3].shape) if call.addend else ()
+    shape = call.results[3].shape if call.addend else ()
+    axes = grid.pair_axes(shape if call.indices is None else shape[:-1])
     check_chunks("dbias", axes)
     graph = Graph(call.name, call, backend)
     parts = cut_pairs(graph, grid, call._replace(unrounded=True))

@@ -16,7 +16,7 @@ from dask.task_spec import Task, TaskRef
 from dask.utils import ensure_dict
 
 from portakern._contract.dtypes import Array
-from portakern._contract.fields import FIELDS, AnyCall, arrays_of, replace
+from portakern._contract.fields import AnyCall, arrays_of, fields_of, replace
 from portakern._libraries.dask import planning
 from portakern._libraries.dask.grid import Cuts, Index, along, lengths
 from portakern._libraries.dask.recipes import Recipe, recipe_for
@@ -110,7 +110,7 @@ class Graph:
         self, call: AnyCall, cuts: Mapping[str, Any]
     ) -> Callable[[Mapping[str, Any]], AnyCall]:
         """Cut each array by its axes. Return a function from chunk numbers to calls."""
-        axes = {name: field.axes for name, field in FIELDS[type(call)].items()}
+        axes = {name: field.axes for name, field in fields_of(call).items()}
         chunks = {
             name: self.cut(name, array, along(axes[name], cuts))
             for name, array in arrays_of(call).items()

@@ -10,7 +10,8 @@ import dask.array as da
 
 from portakern._contract.calls import KeyedCall
 from portakern._contract.dtypes import Array
-from portakern._contract.fields import FIELDS, arrays_of
+from portakern._contract.fields import arrays_of, fields_of
+from portakern._contract.lists import Blocks, blocks_of, is_sparse
 
 Cuts: TypeAlias = tuple[int, ...]
 """The edges of an axis's chunks, from 0 to its size. An empty axis has ``(0, 0)``."""
@@ -38,6 +39,11 @@ def along(axes: Sequence[str], places: Mapping[str, Any]) -> tuple[Any, ...]:
     """Pick the cuts, or chunk numbers, of a field's axes up to the first uncut one."""
     named = takewhile(places.__contains__, axes)
     return tuple(chain(*(places[x] if x == "batch" else [places[x]] for x in named)))
+
+
+def in_blocks(cuts: Cuts, size: int) -> Cuts:
+    """Count an axis's cuts in blocks, the last of which may be short."""
+    return tuple(-(-edge // size) for edge in cuts)
 
 
 def lengths(cuts: Cuts) -> tuple[int, ...]:
@@ -104,8 +110,8 @@ class Grid(NamedTuple):
         return (*self.batch, self.kv_heads, self.queries)
 
     def pair_axes(self, shape: Sequence[int]) -> tuple[Cuts, ...]:
-        """The axes of an array of this shape that broadcasts to the scores."""
-        axes = zip((*self.q_axes, self.keys), shape, strict=True)
+        """The axes of an array that broadcasts to the scores, as far as `shape` goes."""
+        axes = zip((*self.q_axes, self.keys), shape, strict=False)
         return tuple((0, 1) if size == 1 else cuts for cuts, size in axes)
 
     def blocks(self) -> Iterator[Block]:
@@ -122,7 +128,7 @@ def plan_grid(call: KeyedCall, whole_groups: bool = False) -> Grid:
     chunkings = defaultdict(list)
     for name, array in arrays_of(call).items():
         if isinstance(array, da.Array) and array.ndim == call.q.ndim:
-            axes = *range(len(batch)), *FIELDS[type(call)][name].axes[1:]
+            axes = *range(len(batch)), *fields_of(call)[name].axes[1:]
             for axis, chunks in zip(axes, array.chunks, strict=True):
                 chunkings[axis].append(chunks)
 
@@ -130,12 +136,19 @@ def plan_grid(call: KeyedCall, whole_groups: bool = False) -> Grid:
         return common_cuts(size, chunkings[axis])
 
     heads = cuts("q_heads", q_heads), cuts("kv_heads", call.kv.kv_heads)
+    blocks = blocks_of(call) if is_sparse(call) else Blocks(1, 1, call.kv.kv_len)
+    lists = (n * blocks.queries for n in cuts("lists", -(-q_len // blocks.queries)))
     return Grid(
         tuple(starmap(cuts, enumerate(batch))),
         *_head_cuts(*heads, whole_groups),
-        cuts("queries", q_len),
-        cuts("keys", call.kv.kv_len),
+        _between_blocks([*cuts("queries", q_len), *lists], blocks.queries, q_len),
+        _between_blocks(cuts("keys", call.kv.kv_len), blocks.keys, call.kv.kv_len),
     )
+
+
+def _between_blocks(edges: Iterable[int], block: int, size: int) -> Cuts:
+    """Move each cut back to the start of its block."""
+    return (*sorted({0, *(edge - edge % block for edge in edges if edge < size)}), size)
 
 
 def _head_cuts(q_heads: Cuts, kv_heads: Cuts, whole_groups: bool) -> tuple[Cuts, Cuts]:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 from dask.task_spec import TaskRef
 
 from portakern._contract.calls import KeyedCall
-from portakern._contract.fields import FIELDS, arrays_of
+from portakern._contract.fields import arrays_of, fields_of
 from portakern._libraries.dask.graph import FAN_IN, Graph
 from portakern._libraries.dask.grid import Block, Cuts, Grid, Index
 
@@ -27,10 +27,13 @@ def by_keys(pairs: Pairs) -> Mapping[Index, list[TaskRef]]:
 
 
 def by_bias(pairs: Pairs, axes: Sequence[Cuts]) -> Mapping[Index, list[TaskRef]]:
-    """Group results by the chunk of a bias that they read. Its axes may broadcast."""
+    """Group results by the chunk of a bias that they read. Its axes may broadcast.
+
+    A bias for each slot has no axis of keys, so all the chunks of keys add to it.
+    """
 
     def index(pair: tuple[Block, int]) -> Index:
-        numbers = zip((*pair[0].q_index, pair[1]), axes, strict=True)
+        numbers = zip((*pair[0].q_index, pair[1]), axes, strict=False)
         return tuple(0 if cuts == (0, 1) else i for i, cuts in numbers)
 
     return _grouped(pairs, index)
@@ -54,7 +57,7 @@ def keys_pass(call: KeyedCall, partial_size: int) -> bool:
     `partial_size` counts the numbers in one partial result for all the queries.
     """
     waiting = FAN_IN * partial_size * max(4, call.q.dtype.itemsize)
-    fields = FIELDS[type(call)]
+    fields = fields_of(call)
     q_side = [x for n, x in arrays_of(call).items() if "keys" not in fields[n].axes]
     return waiting + _bytes(q_side) < _bytes([x for x in call.kv[:2] if x is not None])
 

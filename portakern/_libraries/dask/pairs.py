@@ -9,8 +9,10 @@ import numpy as np
 from portakern._contract.calls import KeyedCall, Results
 from portakern._contract.fields import arrays_of, replace
 from portakern._contract.key_range import Band, band_of, bounds_of, ranges_on_host
+from portakern._contract.lists import is_sparse
 from portakern._libraries.dask.graph import Graph
 from portakern._libraries.dask.grid import Block, Cuts, Grid, run_of
+from portakern._libraries.dask.lists import Lists
 from portakern._libraries.dask.ordering import Pairs
 from portakern._portable.blocks import take
 
@@ -28,15 +30,18 @@ def run_pairs(
 
 def cut_pairs(graph: Graph, grid: Grid, call: Any) -> dict[tuple[Block, int], Any]:
     """Give each pair its part of the call, which knows its origin."""
-    is_sparse = "indices" in arrays_of(call)
-    if call.scoring.keys.q_offset is None and not is_sparse:
+    if call.scoring.keys.q_offset is None:
         call = replace(call, q_offset=call.kv.kv_len - call.q.shape[-2])
-    in_play = _keys_by_block(grid, call, is_sparse)
-    part_at, parts = graph.cut_call(call, grid._asdict()), {}
+    lists = Lists(grid, call) if is_sparse(call) else None
+    in_play, cuts = _keys_by_block(grid, call, lists), grid._asdict()
+    part_at, parts = graph.cut_call(call, cuts | {"lists": lists and lists.rows}), {}
     for block, numbers in in_play.items():
         for keys in map(int, numbers):
+            part = part_at(block._asdict() | {"keys": keys, "lists": block.queries})
+            if lists is not None:
+                part = part._replace(indices=lists.for_keys(part.indices, keys))
             parts[block, keys] = replace(
-                part_at(block._asdict() | {"keys": keys}),
+                part,
                 first_head=grid.q_heads[block.q_heads],
                 first_query=grid.queries[block.queries],
                 first_key=grid.keys[keys],
@@ -44,14 +49,17 @@ def cut_pairs(graph: Graph, grid: Grid, call: Any) -> dict[tuple[Block, int], An
     return parts
 
 
-def _keys_by_block(grid: Grid, call: KeyedCall, is_sparse: bool) -> dict[Block, Any]:
+def _keys_by_block(
+    grid: Grid, call: KeyedCall, lists: Lists | None
+) -> dict[Block, Any]:
     """List the chunks of keys that each block meets, before any task is made."""
     count = math.prod(len(cuts) - 1 for cuts in grid.q_axes)
-    known, every, in_play = _known_range(call), range(len(grid.keys) - 1), {}
+    known, in_play = _known_range(call), {}
     for block in grid.blocks():
         if count > _MOST_PAIRS:
             break
-        in_play[block] = every if is_sparse else _in_play(grid, block, *known)
+        in_range = _in_play(grid, block, *known)
+        in_play[block] = in_range if lists is None else lists.in_play(block, in_range)
         count += max(len(in_play[block]) - 1, 0)
     if count > _MOST_PAIRS:
         raise ValueError(

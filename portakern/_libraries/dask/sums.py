@@ -10,6 +10,7 @@ from dask.task_spec import TaskRef
 from portakern._contract.calls import AttentionCall, KeyValues, Results
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import arrays_of, replace
+from portakern._contract.lists import is_sparse
 from portakern._contract.lse import is_coarse
 from portakern._dispatch import supports
 from portakern._libraries.batching import run_on_host
@@ -56,6 +57,9 @@ def sum_pairs(
                 n: graph.again(x) for n, x in arrays_of(part).items() if n in remade
             }
             call = AttentionCall(part.q, KeyValues(part.kv.k), scoring, return_lse=True)
+            if is_sparse(part):
+                blocks = {"q_block": part.q_block, "k_block": part.k_block}
+                call = call._replace(indices=part.indices, **blocks)
             given = getattr(part, "lse", None)
             own[block, keys] = graph.task(
                 "odds", _sum, replace(call, **again), given, backend

@@ -22,6 +22,7 @@ _MAIN_ARRAYS = {
     pk.attention_weights: 2,
     pk.lightning_indexer: 2,
     pk.sparse_attention: 3,
+    pk.sparse_attention_backward: 4,
 }
 
 
@@ -64,7 +65,9 @@ class DaskTarget(Target):
 
     def run(self, function, *arguments, **options):
         count = len(arguments) if self.lazy_options else _MAIN_ARRAYS[function]
-        arguments = *self.put_all(arguments[:count]), *arguments[count:]
+        arguments = [*self.put_all(arguments[:count]), *arguments[count:]]
+        if function is pk.sparse_attention_backward:  # Its out follows the indices.
+            arguments[5] = self.put_all(arguments[5])
         if self.lazy_options:
             options = {name: self.put_all(value) for name, value in options.items()}
         if function is not pk.attention_weights:  # It is always array code.

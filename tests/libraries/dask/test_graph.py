@@ -9,7 +9,7 @@ import portakern as pk
 from tests.libraries.dask.chunking import kernel_tasks, normal
 
 TABLE = np.ones((12, 2), np.float32)
-INDICES = np.zeros((2, 12, 3), np.int32)
+INDICES = np.tile(np.int32([0, 4, 8]), (2, 12, 1))
 CALLS = {
     "rope": lambda x: pk.rope(x, TABLE, TABLE),
     "qk_norm_rope": lambda x: pk.qk_norm_rope(x, x, [1] * 4, [2] * 4, TABLE, TABLE),
@@ -17,6 +17,9 @@ CALLS = {
     "backward": lambda x: pk.attention_backward(x, x, x, x, x, x[..., 0]),
     "indexer": lambda x: pk.lightning_indexer(x, x, x[..., 0], 3),
     "sparse": lambda x: pk.sparse_attention(x, x, x, INDICES),
+    "sparse backward": lambda x: pk.sparse_attention_backward(
+        x, x, x, x, INDICES, x, x[..., 0]
+    ),
 }
 
 
@@ -27,7 +30,7 @@ def tokens(length, chunk, batch=()):
 
 
 @pytest.mark.parametrize(
-    ("name", "tasks"), list(zip(CALLS, [6, 12, 18, 18, 18, 18], strict=True))
+    ("name", "tasks"), list(zip(CALLS, [6, 12, *[18] * 5], strict=True))
 )
 def test_by_default_each_task_runs_the_native_kernel(name, tasks, kernel_calls):
     results = CALLS[name](da.ones((2, 12, 4), dtype="f4", chunks=(1, 4, 4)))
@@ -66,6 +69,9 @@ def test_no_argument_is_computed_by_a_call():
             *pk.qk_norm_rope(x, x, floats, floats, table, table, positions=integers),
             pk.rope(x, table, table, offset=integers[:, 0]),
             pk.sparse_attention(x, x, x, pk.lightning_indexer(x, x, lse, 2, **ranges)),
+            *pk.sparse_attention_backward(
+                x, x, x, x, integers.T, out, lse, bias=floats[:2], **ranges
+            ),
         ]
     assert all(isinstance(result, da.Array) for result in results)
 

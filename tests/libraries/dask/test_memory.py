@@ -47,6 +47,12 @@ STREAMED = {
         q, da.concatenate([k, v], 1), q[..., 0], 2
     ),
     "sparse": lambda q, k, v: pk.sparse_attention(q, k, v, q.astype(int)),
+    "sparse backward": lambda q, k, v: sum(
+        x.sum()
+        for x in pk.sparse_attention_backward(
+            q * 2, q, k, v, q.astype(int), q * 3, q[..., 0]
+        )
+    ),
 }
 
 
