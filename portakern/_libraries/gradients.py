@@ -19,6 +19,7 @@ from portakern._contract.calls import (
 )
 from portakern._contract.dtypes import FLOATS, Array, acc_dtype, dtype_name
 from portakern._contract.fields import arrays_of, replace
+from portakern._contract.lists import is_sparse
 from portakern._dispatch import Route, supports, warn_once
 from portakern._libraries.base import FLOAT8, Library
 from portakern._libraries.formulas import of_norm, of_sinks
@@ -56,9 +57,10 @@ def needs_rest(call: Call) -> bool:
     return has_kernel and "sinks" in arrays_of(call)
 
 
-def gives_rest(backend: str) -> bool:
+def gives_rest(backend: str, call: Call) -> bool:
     """Say whether a back end can. One that cannot is not asked, so that it runs."""
-    return supports(backend, "attention", "return_rest")
+    forward = "sparse_attention" if is_sparse(call) else "attention"
+    return supports(backend, forward, "return_rest")
 
 
 class Pullback(NamedTuple):
@@ -101,7 +103,6 @@ class Pullback(NamedTuple):
         elif isinstance(call, RopeCall) and not {*self.wanted} & {*_TABLES}:
             gradients = self._through_norms(call, douts)
         else:
-            self._warn_of_replay(call)
             return self._by_array_code(call, [arrays[n] for n in self.wanted], douts)
         return {name: gradients[name] for name in self.wanted}
 
@@ -161,23 +162,34 @@ class Pullback(NamedTuple):
             + ", ".join(names)
         )
 
-    def _by_array_code(
-        self, call: Call, inputs: list[Array], douts: Results
-    ) -> dict[str, Array]:
-        floats = [i for i, result in enumerate(call.results) if result.dtype in FLOATS]
+    def replay(self, call: Call) -> Callable[..., Results]:
+        """Give the call's float results as array code of the wanted arrays."""
+        self._warn_of_replay(call)
+        xp = self.library.xp
         gathers = not {"indices", "block_table"}.isdisjoint(arrays_of(call))
 
         def summable(name: str, x: Array) -> Array:
             # Many queries may gather one row, and half precision cannot hold the sum.
             is_half = gathers and name in KeyValues._fields and x.dtype.itemsize == 2
-            return self.library.xp.astype(x, self.library.xp.float32) if is_half else x
+            return xp.astype(x, xp.float32) if is_half else x
 
         def compute(*variables: Array) -> Results:
             pairs = zip(self.wanted, variables, strict=True)
             varied = replace(call, **{name: summable(name, x) for name, x in pairs})
             results = self.library.attempt(Route(None), varied, "portable")
-            return tuple([results[i] for i in floats])
+            # The gradients of k and v were widened with them.
+            return tuple(
+                xp.astype(results[i], getattr(xp, result.dtype), copy=False)
+                for i, result in enumerate(call.results)
+                if result.dtype in FLOATS
+            )
 
-        _, pull = self.vjp(compute, *inputs)
+        return compute
+
+    def _by_array_code(
+        self, call: Call, inputs: list[Array], douts: Results
+    ) -> dict[str, Array]:
+        floats = [i for i, result in enumerate(call.results) if result.dtype in FLOATS]
+        _, pull = self.vjp(self.replay(call), *inputs)
         gradients = pull(tuple([douts[i] for i in floats]))
         return dict(zip(self.wanted, gradients, strict=True))

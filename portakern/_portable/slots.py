@@ -91,7 +91,8 @@ class SlotTile:
         # A weight of zero does not cancel a NaN, so unused operands are zeroed too.
         self.seen = seen = xp.any(visible, axis=3)[..., None]
         self.k, self.v = (
-            xp.where(seen, xp.reshape(x, (*shape, x.shape[3])), 0.0) for x in (k, v)
+            xp.where(seen, xp.reshape(x, (*shape, dim)), 0.0)
+            for x, dim in ((k, q.shape[3]), (v, call.kv.value_dim))
         )
         self._visible = visible | outside[..., None, :]
         self._seeing = xp.any(self._visible, axis=-1, keepdims=True)

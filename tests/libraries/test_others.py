@@ -124,6 +124,7 @@ CALLS = {
     "merge_attention": lambda x: pk.merge_attention([x], [x]),
     "lightning_indexer": lambda x: pk.lightning_indexer(x, x, x, 1),
     "sparse_attention": lambda x: pk.sparse_attention(x, x, x, x),
+    "sparse_attention_backward": lambda x: pk.sparse_attention_backward(*[x] * 7),
 }
 SMALL_ARGUMENTS = {
     "mask": lambda x: pk.attention(*[np.eye(2)] * 3, mask=x),

@@ -19,6 +19,7 @@ NAMES = [
     "bias",
     "merge_attention",
     "sparse_attention",
+    "blocks",
     "lightning_indexer",
     "attention_weights",
 ]
@@ -31,11 +32,12 @@ NATIVE = {
     "mask": 1,
     "bias": 2,
     "merge_attention": 2,
+    "sparse_attention": 1,
+    "blocks": 1,
 }
 # What the others' warnings say.
 REPLAYED = {
     "rope-tables": "of rope with respect to cos, sin[.]",
-    "sparse_attention": "of sparse_attention with respect to .*sinks",
     "lightning_indexer": "of lightning_indexer with respect to .*weights",
 }
 may_replay = pytest.mark.filterwarnings("ignore:no kernel gives the gradient")
@@ -86,9 +88,11 @@ def example(name, rng, put, dtype="float64"):
         outs, lses = zip(head, tail, strict=True)
         return pk.merge_attention(outs, lses, sinks=sinks, **layout)
 
-    def sparse_attention(q, k, v, sinks):
-        inputs = q, k, v, indices
-        return pk.sparse_attention(*inputs, sinks=sinks, return_lse=True, **layout)
+    def sparse_attention(q, k, v, bias, sinks):
+        return pk.sparse_attention(q, k, v, indices, bias=bias, sinks=sinks, **ranges)
+
+    def blocks(q, k, v):
+        return pk.sparse_attention(q, k, v, lists, block_size=(2, 3), **ranges)
 
     def lightning_indexer(q, k, weights):
         return pk.lightning_indexer(q, k, weights, 3, return_scores=True, **layout)[1:]
@@ -99,6 +103,8 @@ def example(name, rng, put, dtype="float64"):
 
     norm_weights = normal(rng, 8, dtype), normal(rng, 16, dtype)
     slopes, pair_bias = put(normal(rng, 4, dtype)), normal(rng, (1, 4, 5, 7), dtype)
+    lists = put(np.array([[0, 2], [1, -1], [2, 2]]))
+    slot_bias = normal(rng, (4, 1, 6), dtype)
     return {
         "rope": (rope, [q]),
         "rope-tables": (rope, [q, *rows]),
@@ -108,7 +114,8 @@ def example(name, rng, put, dtype="float64"):
         "mask": (with_mask, [q, k, v, bias, sinks]),
         "bias": (with_bias, [q, k, v, pair_bias, bias]),
         "merge_attention": (merge_attention, [q, k, v, sinks]),
-        "sparse_attention": (sparse_attention, [q, k, v, sinks]),
+        "sparse_attention": (sparse_attention, [q, k, v, slot_bias, sinks]),
+        "blocks": (blocks, [q, k, v]),
         "lightning_indexer": (lightning_indexer, [q, k, weights]),
         "attention_weights": (attention_weights, [q, k, bias, sinks]),
     }[name]

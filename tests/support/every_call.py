@@ -86,6 +86,16 @@ def indexer_and_sparse(target, rng, dtype):
     checks.check_sparse(target, *cases.qkv(rng, SHAPE, dtype), indices)
 
 
+def patterns(target, rng, dtype):
+    """One call with few pairs, for which ndonnx still takes seconds."""
+    dout, *inputs = cases.backward_inputs(rng, cases.Shape((1,), 2, 1, 2, 3, 8), dtype)
+    inputs, options = (*inputs, np.array([[1, 0]])), {"block_size": (2, 2)}
+    out, lse = oracle.sparse_attention(*inputs, **options)
+    backward = pk.sparse_attention_backward
+    results = target.run(backward, dout, *inputs, out.astype(dtype), lse, **options)
+    checks.assert_gradients(target, results, dout, *inputs, **options)
+
+
 def eight_bits(target, rng, dtype):
     k, v, options = caches.contiguous(rng, SHAPE, "int8").arguments("bshd")
     q, _, _ = cases.qkv(rng, SHAPE, dtype, layout="bshd")
@@ -129,6 +139,7 @@ def builders(target, rng, dtype):
         lambda x: pk.rope_tables_from_config({"head_dim": 4}, 3, like=x), places
     )
     assert_same(lambda x: pk.packed_key_range(x, causal=True), np.array([0, 2, 5]))
+    assert_same(lambda x: [pk.neighborhood_indices((3, 4), 2, like=x)], places)
 
 
 CHECKS = [
@@ -140,6 +151,7 @@ CHECKS = [
     rope,
     numpy_options_and_out,
     indexer_and_sparse,
+    patterns,
     eight_bits,
     pages,
     quantize,

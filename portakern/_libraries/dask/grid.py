@@ -110,7 +110,7 @@ class Grid(NamedTuple):
         return (*self.batch, self.kv_heads, self.queries)
 
     def pair_axes(self, shape: Sequence[int]) -> tuple[Cuts, ...]:
-        """The axes of an array that broadcasts to the scores, as far as `shape` goes."""
+        """The axes, as far as `shape` goes, of what broadcasts to the scores."""
         axes = zip((*self.q_axes, self.keys), shape, strict=False)
         return tuple((0, 1) if size == 1 else cuts for cuts, size in axes)
 

@@ -58,8 +58,9 @@ def sum_pairs(
             }
             call = AttentionCall(part.q, KeyValues(part.kv.k), scoring, return_lse=True)
             if is_sparse(part):
-                blocks = {"q_block": part.q_block, "k_block": part.k_block}
-                call = call._replace(indices=part.indices, **blocks)
+                call = call._replace(
+                    indices=part.indices, q_block=part.q_block, k_block=part.k_block
+                )
             given = getattr(part, "lse", None)
             own[block, keys] = graph.task(
                 "odds", _sum, replace(call, **again), given, backend

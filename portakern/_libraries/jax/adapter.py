@@ -115,7 +115,8 @@ class JaxLibrary(Library):
             return super().run(route, call)
         call = complete(call)
         arrays = vary_like(arrays_of(call), arrays_of(call))
-        results: Results = _run(blank_of(call), route.requested, arrays)
+        run = _run_in_either_mode if call.name == "sparse_attention_backward" else _run
+        results: Results = run(blank_of(call), route.requested, arrays)
         return results
 
     def merge(
@@ -201,10 +202,13 @@ def _quantize(x: Array, dtype: str) -> Results:
     return at_once(jnp, x, dtype, lambda values: values.astype(numpy_dtype(dtype)))
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _run(blank: Call, backend: str | None, arrays: dict[str, Array]) -> Results:
+def _compute(blank: Call, backend: str | None, arrays: dict[str, Array]) -> Results:
     results = Library.run(LIBRARY, Route(backend), replace(blank, **arrays))
     return vary_like(results, arrays)
+
+
+_run = jax.custom_vjp(_compute, nondiff_argnums=(0, 1))
+_run_in_either_mode = jax.custom_jvp(_compute, nondiff_argnums=(0, 1))
 
 
 def _run_and_save(
@@ -214,7 +218,7 @@ def _run_and_save(
     floats = [n for n, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
     wanted = tuple(name for name in floats if primals[name].perturbed)
     asked, call = blank, replace(blank, **arrays)
-    if needs_rest(call) and gives_rest(backend or LIBRARY.native_backend(call.q)):
+    if needs_rest(call) and gives_rest(backend or LIBRARY.native_backend(call.q), call):
         asked = replace(blank, return_rest=True)
     results = _run(asked, backend, arrays)
     pullback = Pullback(LIBRARY, jax.vjp, backend, blank, wanted)
@@ -236,6 +240,20 @@ def _backward(
     return (dict.fromkeys(arrays_of(blank)) | pull(tuple(map(dense, douts))),)
 
 
+def _with_tangents(
+    blank: Call, backend: str | None, primals: Any, tangents: Any
+) -> tuple[Results, Results]:
+    """Differentiate a replay, which JAX can also transpose."""
+    (arrays,), (given,) = primals, tangents
+    floats = [n for n, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
+    wanted = tuple(name for name in floats if not isinstance(given[name], SymbolicZero))
+    pullback = Pullback(LIBRARY, jax.vjp, backend, blank, wanted)
+    inputs, moves = ([each[name] for name in wanted] for each in (arrays, given))
+    _, changes = jax.jvp(pullback.replay(replace(blank, **arrays)), inputs, moves)
+    return _run_in_either_mode(blank, backend, arrays), changes
+
+
 _run.defvjp(_run_and_save, _backward, symbolic_zeros=True)
+_run_in_either_mode.defjvp(_with_tangents, symbolic_zeros=True)
 
 LIBRARY = JaxLibrary(jnp)

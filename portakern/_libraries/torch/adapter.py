@@ -61,7 +61,7 @@ class TorchLibrary(EagerTorch):
         # Only now is the back end known: an exported program may have been moved.
         returns = isinstance(call, AttentionCall) and call.return_rest
         takes = isinstance(call, BackwardCall) and call.lse_rest is not None
-        if not (returns or takes) or gives_rest(backend):
+        if not (returns or takes) or gives_rest(backend, call):
             return super().attempt(route, call, backend)
         plain = replace(call, return_rest=False, lse_rest=None)
         results = super().attempt(route, plain, backend)
@@ -167,8 +167,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     wanted = tuple(name for name in asked if name not in ctx.refused)
     ctx.pullback = Pullback(LIBRARY, _vjp, backend, blank, wanted)
     arrays, results = ctx.pullback.to_save(arrays, output)
-    # Programs that learn a mask may overwrite the results.
-    ctx.saves_copies = "mask" in wanted
+    # Programs that learn a mask, or train sparse attention, may overwrite the results.
+    ctx.saves_copies = "mask" in wanted or "indices" in places
     if ctx.saves_copies:
         results = [x.detach().clone() for x in results]
     ctx.saved_names = list(arrays)
@@ -179,7 +179,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 def _backward(ctx: Any, douts: list[torch.Tensor]) -> tuple[Any, ...]:
     # Their storage may have been freed since.
     saved = [LIBRARY.accept("a saved tensor", x) for x in ctx.saved_tensors]
-    douts = [LIBRARY.accept("a gradient", dout.to_dense()) for dout in douts]
+    douts = [x if x.layout is torch.strided else x.to_dense() for x in douts]
+    douts = [LIBRARY.accept("a gradient", dout) for dout in douts]
     arrays = dict(zip(ctx.saved_names, saved, strict=False))
     results = saved[len(arrays) :]
     if ctx.saves_copies and torch.is_grad_enabled():

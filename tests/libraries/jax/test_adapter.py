@@ -94,7 +94,10 @@ def test_the_backward_pass_is_native(rng, dtype, transform):
 
 @pytest.mark.parametrize(
     "name",
-    ["rope", "qk_norm_rope", "sinks", "bias", "merge_attention", "lightning_indexer"],
+    [
+        *("rope", "qk_norm_rope", "sinks", "bias", "merge_attention"),
+        *("sparse_attention", "lightning_indexer"),
+    ],
 )
 def test_vmap(rng, name):
     function, (first, *others) = example(name, rng)

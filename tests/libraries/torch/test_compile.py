@@ -97,7 +97,8 @@ def test_compile_follows_every_parameter(function):
         )
 
     given = arguments.good_arguments(function)
-    for name in given.keys() - {"rotary_dim", "offset"}:  # These would not fit.
+    # These would not fit the others.
+    for name in given.keys() - {"rotary_dim", "offset", "block_size"}:
         given[name] = arguments.other_values(function, name)[0]
     given = {name: as_tensors(value) for name, value in given.items()}
     compiled = torch.compile(function, fullgraph=True, backend="eager")

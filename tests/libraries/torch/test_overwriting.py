@@ -29,3 +29,13 @@ def test_a_part_of_a_running_merge():
 
     shapes = (2, 5, 8), (2, 5, 8), (2, 2, 5)
     torch.testing.assert_close(*gradients_both_ways(accumulate, *shapes))
+
+
+def test_the_results_of_sparse_attention():
+    def residual(in_place, q):
+        indices = pk.neighborhood_indices(5, 3)
+        out, lse = pk.sparse_attention(q, q, q, indices, return_lse=True)
+        out, lse = (out.add_(q), lse.mul_(2)) if in_place else (out + q, lse * 2)
+        return out * lse[..., None]
+
+    torch.testing.assert_close(*gradients_both_ways(residual, (1, 2, 5, 8)))
