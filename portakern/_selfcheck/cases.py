@@ -8,7 +8,15 @@ from portakern._contract.calls import Results
 from portakern._contract.dtypes import Array
 from portakern._libraries.numpy import numpy_dtype
 from portakern._selfcheck import formulas
-from portakern._selfcheck.inputs import DROPOUT, EPS, SEED, TOP_K, Inputs, newest_keys
+from portakern._selfcheck.inputs import (
+    BLOCK_SIZE,
+    DROPOUT,
+    EPS,
+    SEED,
+    TOP_K,
+    Inputs,
+    newest_keys,
+)
 
 
 def _rope(x: Inputs, backend: str) -> Results:
@@ -37,12 +45,14 @@ def _merged_attention(x: Inputs, backend: str) -> Results:
     return pk.merge_attention(*zip(*parts, strict=True))[:1]
 
 
-def _train(x: Inputs, **options: Any) -> Results:
-    """Give ``out`` and then the gradients."""
-    qkv, options["causal"] = (x.q, x.k, x.v), True
-    out, lse = pk.attention(*qkv, return_lse=True, **options)
+def _train(x: Inputs, *indices: Array, **options: Any) -> Results:
+    """Give ``out`` and then the gradients. With `indices`, attention is sparse."""
+    forward: Any = pk.sparse_attention if indices else pk.attention
+    backward: Any = pk.sparse_attention_backward if indices else pk.attention_backward
+    inputs, options["causal"] = (x.q, x.k, x.v, *indices), True
+    out, lse = forward(*inputs, return_lse=True, **options)
     options["return_dbias"] = "bias" in options
-    return out, *pk.attention_backward(x.dout, *qkv, out, lse, **options)
+    return out, *backward(x.dout, *inputs, out, lse, **options)
 
 
 def _backward(x: Inputs, backend: str) -> Results:
@@ -82,6 +92,14 @@ def _indexer(x: Inputs, backend: str) -> Results:
 
 def _sparse(x: Inputs, backend: str) -> Results:
     return (pk.sparse_attention(x.q, x.k, x.v, x.indices, backend=backend),)
+
+
+def _grid(x: Inputs, backend: str) -> Results:
+    return _train(x, x.neighbors, bias=x.slot_bias, backend=backend)
+
+
+def _blocks(x: Inputs, backend: str) -> Results:
+    return _train(x, x.blocks, block_size=BLOCK_SIZE, backend=backend)
 
 
 def _paged(x: Inputs, scales: Array | None, backend: str) -> dict[str, Any]:
@@ -143,7 +161,11 @@ CASES = {
     "lightning_indexer": Case(
         _indexer, formulas.indexer, 1, formulas.scores_of_winners
     ),
+}
+SPARSE = {
     "sparse_attention": Case(_sparse, formulas.sparse),
+    "grid + backward": Case(_grid, formulas.grid, leniency=3),
+    "blocks + backward": Case(_blocks, formulas.blocks, leniency=3),
 }
 FLOAT8 = "float8 pages"
 EIGHT_BIT_CASES = {
@@ -155,4 +177,4 @@ EIGHT_BIT_CASES = {
     "int8 pages, sparse": Case(_int8_sparse, formulas.int8_sparse),
 }
 CACHES = {"pages": Case(_pages, formulas.pages), **EIGHT_BIT_CASES}
-CASES |= CACHES
+CASES |= SPARSE | CACHES

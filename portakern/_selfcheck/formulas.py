@@ -11,6 +11,7 @@ import numpy as np
 from portakern._contract.calls import Results
 from portakern._contract.dtypes import Array
 from portakern._selfcheck.inputs import (
+    BLOCK_SIZE,
     DIM,
     DROPOUT,
     EPS,
@@ -57,10 +58,10 @@ def _products(x: Inputs) -> Array:
     return x.q @ _spread(x.k).swapaxes(1, 2)
 
 
-def _causal_weights(xp: Any, x: Inputs) -> Array:
+def _causal_weights(xp: Any, x: Inputs, bias: Any = 0) -> Array:
     q_len, kv_len = x.q.shape[1], x.k.shape[1]
     visible = xp.tri(q_len, kv_len, kv_len - q_len, dtype=bool)
-    return _softmax(xp, xp.where(visible, _products(x) * DIM**-0.5, -np.inf))
+    return _softmax(xp, xp.where(visible, _products(x) * DIM**-0.5 + bias, -np.inf))
 
 
 def attention(xp: Any, x: Inputs) -> Results:
@@ -131,6 +132,26 @@ def sparse(xp: Any, x: Inputs) -> Results:
     k, v = _spread(x.k[heads, x.indices]), _spread(x.v[heads, x.indices])
     p = _softmax(xp, x.q[:, :, None] @ k.swapaxes(2, 3) * DIM**-0.5)
     return ((p @ v)[:, :, 0],)
+
+
+def grid(xp: Any, x: Inputs) -> Results:
+    """No list repeats a key, so a bias for each slot is one for some of the keys."""
+    queries = xp.arange(x.q.shape[1])[:, None]
+    bias = xp.full((*x.q.shape[:2], x.k.shape[1]), -np.inf, x.q.dtype)
+    bias[:, queries, x.neighbors] = x.slot_bias
+    p = _causal_weights(xp, x, bias)
+    *gradients, dlogits = _gradients(x, p)
+    dbias = dlogits[:, queries, x.neighbors].sum(1, keepdims=True)
+    return p @ _spread(x.v), *gradients, dbias
+
+
+def blocks(xp: Any, x: Inputs) -> Results:
+    """A key weighs as often as its block is listed."""
+    lists = x.blocks[:, xp.arange(x.q.shape[1]) // BLOCK_SIZE[0]]
+    counts = (lists[..., None] == xp.arange(x.k.shape[1]) // BLOCK_SIZE[1]).sum(2)
+    logs = xp.where(counts > 0, xp.log(xp.maximum(counts, 1)), -np.inf)
+    p = _causal_weights(xp, x, _spread(logs).astype(x.q.dtype))
+    return p @ _spread(x.v), *_gradients(x, p)[:3]
 
 
 def _gathered(x: Inputs, pools: Array, scales: Array | None = None) -> Inputs:

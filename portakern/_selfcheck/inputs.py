@@ -15,6 +15,7 @@ Q_HEADS, KV_HEADS, DIM, TOP_K = 4, 2, 64, 32
 GROUP = Q_HEADS // KV_HEADS
 EPS = 1e-6
 PAGE_SIZE = 10  # It divides every kv_len, but no vector.
+KERNEL_SIZE, BLOCK_SIZE = (3, 5), (32, 24)  # Each last block is short.
 DROPOUT, SEED = 0.25, 2**62 + 2**31 + 5
 
 
@@ -33,6 +34,9 @@ class Inputs(NamedTuple):
     bias: Array  # shared by the heads
     fill: Array  # a float mask of zeros, but for one row that outweighs any score
     kept: Array  # 1 for the weights that dropout keeps
+    neighbors: Array  # shared by the heads
+    slot_bias: Array  # shared by the queries
+    blocks: Array
     block_table: Array
     pools: Array  # those of k and v, stacked as in the fields below
     int8_pools: Array
@@ -64,7 +68,19 @@ def make_inputs(shape: str, dtype: str) -> Inputs:
     fill[-1, -1] = -1e9 if wide == "float32" else -1e18
     kept = _draws(q_len, kv_len) >= DROPOUT * 2**16
     added = offsets, slopes, draw(q_len, kv_len), fill, kept.astype(np.int8)
-    return Inputs(*plain, *added, *_in_pages(rng, np.stack([k, v])))
+    pages = _in_pages(rng, np.stack([k, v]))
+
+    grid = pk.neighborhood_indices((kv_len // 10, 10), KERNEL_SIZE, periodic=True)
+    patterns = grid[-q_len:], draw(Q_HEADS, 1, grid.shape[1])
+    return Inputs(*plain, *added, *patterns, _blocks(rng, q_len, kv_len), *pages)
+
+
+def _blocks(rng: np.random.Generator, q_len: int, kv_len: int) -> Array:
+    """List the last block of keys, the first, an unused slot and two at random."""
+    lists, count = -(-q_len // BLOCK_SIZE[0]), -(-kv_len // BLOCK_SIZE[1])
+    blocks = rng.integers(count, size=(KV_HEADS, lists, 5), dtype=np.int32)
+    blocks[..., :3] = count - 1, 0, -1
+    return blocks
 
 
 def _in_pages(rng: np.random.Generator, cache: Array) -> tuple[Array, ...]:

@@ -14,12 +14,19 @@ import numpy as np
 from portakern._contract.dtypes import FLOATS, Array
 from portakern._dispatch import BackendError, FallbackWarning
 from portakern._libraries import library_of
-from portakern._selfcheck.cases import CACHES, CASES, EIGHT_BIT_CASES, FLOAT8, Case
+from portakern._selfcheck.cases import (
+    CACHES,
+    CASES,
+    EIGHT_BIT_CASES,
+    FLOAT8,
+    SPARSE,
+    Case,
+)
 from portakern._selfcheck.inputs import SHAPES, Inputs, make_inputs
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 _NKI_FLOAT32_TOLERANCE = 3e-4
-_UNSUPPORTED = {"nki": {"float64", "sparse_attention", "dropout + backward", *CACHES}}
+_UNSUPPORTED = {"nki": {"float64", "dropout + backward", *SPARSE, *CACHES}}
 _REPEATS = 3
 _LINE = "{:20} {:8} {:9} {:>8} {:>8} {:>10} {:>12}  {}"
 

@@ -39,7 +39,7 @@ def test_status_gives_every_back_end_and_the_reason(monkeypatch, capsys):
 def test_check_runs_every_operation_dtype_and_shape(backend, capsys):
     assert main(["check", "--backend", backend]) == 0
     printed = capsys.readouterr().out
-    assert f"{backend}: {(11 * 4 + 4 * 3) * 2} ok\n" in printed
+    assert f"{backend}: {(13 * 4 + 4 * 3) * 2} ok\n" in printed
 
 
 @pytest.mark.parametrize("fault", [1e-3, np.nan])
@@ -54,11 +54,15 @@ def test_one_wrong_number_fails_the_check(portable, capsys, operation, fault):
             first[0, -1, -1, 0] += fault
         return first, *rest
 
-    with intercept("portable", faulty, [operation]):
+    word = operation.split("_")[-1]
+    cases = {name: x for name, x in runner.CASES.items() if word in name}
+    with (
+        mock.patch.object(runner, "CASES", cases),
+        intercept("portable", faulty, [operation]),
+    ):
         assert main(["check", "--backend", "portable"]) == 1
     lines = capsys.readouterr().out.splitlines()
-    wrong = [line for line in lines if line.endswith("  MISMATCH")]
-    assert any(operation.split("_")[-1] in line for line in wrong)
+    assert any(line.endswith("  MISMATCH") for line in lines)
     assert lines[-1] == "FAILED."
 
 
@@ -70,6 +74,8 @@ def test_one_wrong_number_fails_the_check(portable, capsys, operation, fault):
         ({"q_offsets": None}, "biases"),
         ({"seed": 1}, "dropout"),
         ({"lse_rest": np.zeros((1, 1, 1), np.float32)}, "biases"),
+        ({"bias": None, "return_dbias": False}, "grid"),
+        ({"k_block": 25}, "blocks"),
     ],
     ids=lambda value: next(iter(value)) if type(value) is dict else "",
 )
@@ -80,7 +86,7 @@ def test_a_backward_pass_that_misreads_an_option_fails(portable, capsys, change,
     cases = {name: x for name, x in runner.CASES.items() if name.startswith(case)}
     with (
         mock.patch.object(runner, "CASES", cases),
-        intercept("portable", faulty, ["attention_backward"]),
+        intercept("portable", faulty, [x for x in OPERATIONS if "backward" in x]),
     ):
         assert main(["check", "--backend", "portable"]) == 1
     assert "portable: 2 MISMATCH" in capsys.readouterr().out
@@ -120,8 +126,8 @@ def test_a_named_back_end_that_is_missing_fails(portable, monkeypatch, capsys):
 def test_a_declined_call_fails_unless_it_is_a_known_gap(portable, monkeypatch, capsys):
     with intercept("portable", decline, ["sparse_attention"]):
         assert main(["check", "--backend", "portable"]) == 1
-        assert "portable: 26 ok, 4 DECLINED" in capsys.readouterr().out
-        gaps = {"sparse_attention", "int8 pages, sparse"}
+        assert "portable: 26 ok, 8 DECLINED" in capsys.readouterr().out
+        gaps = {*runner.SPARSE, "int8 pages, sparse"}
         monkeypatch.setitem(runner._UNSUPPORTED, "portable", gaps)
         assert main(["check", "--backend", "portable"]) == 0
 

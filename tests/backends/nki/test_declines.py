@@ -39,6 +39,11 @@ DOUBLE, TABLE = ones(1, 2, 4, dtype=np.float64), ones(2, 2)
             (X, X, X, ones(1, 2, 1, dtype=int)),
             "no kernel for sparse",
         ),
+        (
+            pk.sparse_attention_backward,
+            (X, X, X, X, ones(2, 1, dtype=int), X, ones(1, 2)),
+            "no kernel for sparse attention backward",
+        ),
     ],
 )
 def test_declined(chip, function, arguments, reason):
