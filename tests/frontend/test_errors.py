@@ -37,6 +37,14 @@ GOOD = {
     pk.merge_attention: {"outs": [Q, Q], "lses": [LSE, LSE]},
     pk.lightning_indexer: {"q": Q, "k": K, "weights": LSE, "top_k": 2},
     pk.sparse_attention: {**QKV, "indices": ints(2, 2, 3, 2)},
+    pk.sparse_attention_backward: {
+        "dout": Q,
+        **QKV,
+        "indices": ints(3, 2),
+        "out": Q,
+        "lse": LSE,
+    },
+    pk.neighborhood_indices: {"grid": (5, 6), "kernel_size": 3},
     pk.packed_key_range: {"cu_seqlens_q": [0, 2, 5]},
 }
 
@@ -179,6 +187,44 @@ OUT = [
     ({"out": as_strided(Q, strides=(0, 96, 32, 4))}, ValueError, "overlap itself"),
     ({"out": as_strided(Q, strides=(384, 96, 28, 4))}, ValueError, "overlap itself"),
 ]
+BLOCKS = {"block_size": (2, 2), "indices": ints(2, 4)}
+LISTS = [
+    ({"indices": floats(2, 2, 3, 2)}, TypeError, "indices must hold integers"),
+    ({"indices": ints(3, 2) > 0}, TypeError, "indices must hold integers, got bool"),
+    ({"indices": None}, TypeError, "indices must be an array or a list"),
+    ({"indices": [[0], [1, 2], [3]]}, ValueError, "rectangular"),
+    *(
+        ({"indices": ints(*shape)}, ValueError, r"indices must have shape.* \(3, n\)")
+        for shape in [(), (3,), (1, 2), (4, 2), (2, 3, 2), (2, 4, 3, 2), (3, 2, 3, 2)]
+    ),
+    ({"indices": ints(2, 1, 3, 40) + 5}, ValueError, "below kv_len, 5"),
+    ({"indices": np.full((3, 1), 2**64 - 1, np.uint64)}, ValueError, "below kv_len"),
+    ({"block_size": (2, 2)}, ValueError, r"ceil\(q_len / 2\).* shape \(2, n\)"),
+    (BLOCKS | {"indices": ints(2, 4) + 3}, ValueError, "below 3, the number of blocks"),
+    (BLOCKS | {"indices": ints(2, 4) + 2**62}, ValueError, "below 3"),
+    (BLOCKS | {"bias": floats(4)}, ValueError, r"bias needs block_size=\(1, 1\)"),
+    ({"block_size": 2}, TypeError, r"block_size must be a pair \(queries, keys\)"),
+    ({"block_size": None}, TypeError, "block_size must be a pair"),
+    ({"block_size": (1, 1, 1)}, ValueError, "block_size must be a pair"),
+    ({"block_size": (1, 2.0)}, TypeError, r"block_size\[1\] must be an int"),
+    ({"block_size": (True, 1)}, TypeError, r"block_size\[0\] must be an int"),
+    ({"block_size": (1, ints(1))}, TypeError, r"block_size\[1\] must be an int"),
+    ({"block_size": (0, 1)}, ValueError, "block_size must be positive"),
+    ({"block_size": (1, -1)}, ValueError, "block_size must be positive"),
+    ({"block_size": (1, 2**64)}, ValueError, r"at most 2\*\*56 tokens in a block"),
+    ({"bias": floats(3, 5)}, ValueError, r"\(2, 4, 3, 2\).* each slot of indices"),
+    ({"bias": floats(2, 3, 2)}, ValueError, "bias must broadcast"),
+    ({"bias": floats(1, 1, 1, 3, 2)}, ValueError, "bias must broadcast"),
+    ({"bias": ints(2)}, TypeError, "bias must be float16.* got int64"),
+    ({"bias": ints(2) > 0}, TypeError, "bias must hold floats.*make its index -1"),
+]
+SAVED = [
+    ({"dout": Q[..., :4]}, ValueError, "dout must have the shape"),
+    ({"out": K}, ValueError, "out must have the shape"),
+    ({"lse": floats(2, 3, 4)}, ValueError, "lse must have shape.*either layout"),
+    ({"dlse": floats(3)}, ValueError, "dlse must have shape"),
+    ({"return_dbias": True}, ValueError, "return_dbias needs a bias"),
+]
 OWN_ROWS = {"cos": floats(2, 3, 4), "sin": floats(2, 3, 4)}
 ROTATION = [
     ({"cos": ints(6, 4)}, TypeError, "cos must be float16"),
@@ -233,12 +279,7 @@ BAD = {
     + SINKS
     + OUT,
     pk.attention_backward: [
-        *COMMON + QUERIES + KEYS + VALUES + RANGES + WINDOWS + SCORES,
-        ({"dout": Q[..., :4]}, ValueError, "dout must have the shape"),
-        ({"out": K}, ValueError, "out must have the shape"),
-        ({"lse": floats(2, 3, 4)}, ValueError, "lse must have shape.*either layout"),
-        ({"dlse": floats(3)}, ValueError, "dlse must have shape"),
-        ({"return_dbias": True}, ValueError, "return_dbias needs a bias"),
+        *COMMON + QUERIES + KEYS + VALUES + RANGES + WINDOWS + SCORES + SAVED,
         ({"return_dbias": True, "mask": floats(5)}, ValueError, "pass it as bias="),
         ({"return_dbias": "yes", "bias": floats(5)}, TypeError, "return_dbias must be"),
     ],
@@ -265,11 +306,32 @@ BAD = {
         ({"k": np.broadcast_to(Q[0, 0, 0], (2, 2, 2**31, 8))}, ValueError, "int32"),
     ],
     pk.sparse_attention: [
-        *COMMON + QUERIES + KEYS + VALUES + SINKS + OUT,
-        ({"indices": floats(2, 2, 3, 2)}, TypeError, "indices must hold integers"),
-        ({"indices": ints(2, 4, 3, 2)}, ValueError, "indices must have shape"),
-        ({"indices": ints(2, 3, 2)}, ValueError, "indices must have shape"),
-        ({"indices": ints(2, 1, 3, 40) + 5}, ValueError, "below kv_len, 5"),
+        *COMMON + QUERIES + KEYS + VALUES + RANGES + LISTS + SINKS + OUT,
+    ],
+    pk.sparse_attention_backward: [
+        *COMMON + QUERIES + KEYS + VALUES + RANGES + LISTS + SAVED,
+        (dict.fromkeys("kv", K.astype("i1")), TypeError, "int8"),
+    ],
+    pk.neighborhood_indices: [
+        ({"grid": ()}, ValueError, "grid must have at least one axis"),
+        ({"grid": (5, 0)}, ValueError, r"grid\[1\] must be positive, got 0"),
+        ({"grid": (5, 6.0)}, TypeError, r"grid\[1\] must be an int"),
+        ({"grid": floats(5, 6)}, TypeError, r"grid\[0\] must be an int"),
+        ({"grid": None}, TypeError, "grid must be an int"),
+        ({"grid": (2**15, 2**15 + 1)}, ValueError, r"at most 2\*\*30 tokens"),
+        ({"grid": (2**64, 2**64)}, ValueError, r"at most 2\*\*30 tokens"),
+        ({"grid": (2**15, 2**15)}, ValueError, r"at most 2\*\*32 indices"),
+        ({"kernel_size": 0}, ValueError, "kernel_size must be positive"),
+        ({"kernel_size": True}, TypeError, "kernel_size must be an int"),
+        ({"kernel_size": (3,)}, ValueError, "one for each of the grid's 2 axes, got 1"),
+        ({"kernel_size": (3, 7)}, ValueError, r"7 \* 1 on axis 1, of length 6"),
+        ({"kernel_size": 6, "periodic": True}, ValueError, "must not exceed the grid"),
+        ({"dilation": 2}, ValueError, r"3 \* 2 on axis 0, of length 5"),
+        ({"dilation": (1, -1)}, ValueError, r"dilation\[1\] must be positive"),
+        ({"dilation": 1.5}, TypeError, "dilation must be an int"),
+        ({"periodic": "x"}, TypeError, "periodic must be True or False"),
+        ({"periodic": [True] * 3}, ValueError, "periodic must be one value, or one"),
+        ({"like": [1]}, TypeError, "like must be an array"),
     ],
     pk.packed_key_range: [
         *WINDOWS,

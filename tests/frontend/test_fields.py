@@ -69,7 +69,7 @@ def test_these_back_ends_support_all_that_a_public_call_can_set(calls, backend):
             continue  # It is always array code.
         fields = _dispatch.load(backend).OPERATIONS[call.name].fields.split()
         assert options_set(call).keys() - {"out", "q_out", "k_out"} <= set(fields)
-        assert call.name in ("rope", "sparse_attention") or ORIGIN.issubset(fields)
+        assert call.name == "rope" or ORIGIN.issubset(fields)
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ def make(name, *, batch=(), heads=1, q_len=1, kv_len=2, dim=2, value_dim=2, slot
         ones(*rows),
     )
     out, table = ones(*rows, value_dim), ones(q_len, dim // 2)
+    indices = ones(*batch, 1, q_len, slots, dtype=np.int32)
     return {
         "rope": (q, table, table),
         "qk_norm_rope": (q, q, ones(dim), ones(dim), table, table),
@@ -33,7 +34,8 @@ def make(name, *, batch=(), heads=1, q_len=1, kv_len=2, dim=2, value_dim=2, slot
         "attention_weights": (q, k),
         "merge_attention": ([out], [lse]),
         "lightning_indexer": (q, k, lse, slots),
-        "sparse_attention": (q, k, v, ones(*batch, 1, q_len, slots, dtype=np.int32)),
+        "sparse_attention": (q, k, v, indices),
+        "sparse_attention_backward": (out, q, k, v, indices, out, lse),
     }[name]
 
 
@@ -53,25 +55,26 @@ def no_kernels():
 
 
 DENSE = ["attention", "attention_backward"]
-KEYED = [*DENSE, "attention_weights", "lightning_indexer", "sparse_attention"]
+SPARSE = ["sparse_attention", "sparse_attention_backward"]
+KEYED = [*DENSE, *SPARSE, "attention_weights", "lightning_indexer"]
 ROPES = ["rope", "qk_norm_rope"]
 ALL = [*KEYED, *ROPES, "merge_attention"]
 PAST = [
     (KEYED + ROPES, {"dim": 2**57}, r"2\*\*24 channels in a head, got 1441"),
     (KEYED + ROPES, {"dim": 2**24 + 2}, "channels in a head"),
-    ([*DENSE, "sparse_attention", "merge_attention"], {"value_dim": 2**57}, "channels"),
+    ([*DENSE, *SPARSE, "merge_attention"], {"value_dim": 2**57}, "channels"),
     (ALL, {"heads": 2**32 + 1}, r"2\*\*32 heads"),
     (ALL, {"q_len": 2**57}, r"2\*\*56 tokens"),
     (KEYED, {"kv_len": 2**57}, r"k must have at most 2\*\*56 tokens"),
     (ALL, {"batch": (2**57,)}, r"2\*\*56 elements"),
     (ALL, {"batch": (2**14, 2**14), "heads": 2**14, "q_len": 2**15}, "elements"),
-    (["sparse_attention"], {"slots": 2**57}, r"indices must have at most 2\*\*32"),
+    (SPARSE, {"slots": 2**57}, r"indices must have at most 2\*\*32"),
     (["lightning_indexer"], {"slots": 2**31 - 1, "q_len": 2**29}, "the result must"),
     (["attention_weights"], {"kv_len": 2**29, "q_len": 2**28}, "the result must"),
     (["attention"], {"kv_len": 2**36 + 1}, r"2\*\*36 keys in range"),
     (["attention"], {"kv_len": 2**35, "q_len": 2**24}, r"2\*\*62 multiply-adds"),
     (["lightning_indexer"], {"kv_len": 2**30, "heads": 2**30}, "multiply-adds"),
-    (["sparse_attention"], {"slots": 2**32, "q_len": 2**25}, "multiply-adds"),
+    (SPARSE, {"slots": 2**32, "q_len": 2**25}, "multiply-adds"),
 ]
 
 
@@ -95,6 +98,18 @@ def test_a_size_past_its_limit_is_refused(name, sizes, words):
 def test_a_size_within_its_limit_is_taken(sizes):
     with pytest.raises(StartedError):
         pk.attention(*make("attention", **sizes))
+
+
+@pytest.mark.usefixtures("no_kernels")
+def test_a_block_counts_its_keys_at_every_length():
+    def attend(kv_len):
+        q, k, v, indices = make("sparse_attention", kv_len=kv_len, slots=2**10)
+        pk.sparse_attention(q, k, v, 0 * indices, block_size=(1, 2**30))
+
+    with pytest.raises(StartedError):
+        attend(5)
+    with pytest.raises(ValueError, match=r"2\*\*36 keys in range.*list fewer"):
+        attend(2**30)
 
 
 def test_tables_may_have_rows_up_to_the_limit():
@@ -185,7 +200,7 @@ def test_a_result_that_would_be_made_in_parts_fails_before_the_first():
     ids=str,
 )
 def test_a_long_call_with_nothing_to_compute_ends(name, sizes):
-    if name == "attention_backward" and sizes["batch"] != (0,):
+    if name.endswith("backward") and sizes["batch"] != (0,):
         sizes = sizes | {"kv_len": 0}  # Or else dk has elements.
     results = getattr(pk, name)(*make(name, **sizes))
     first = results[0] if isinstance(results, tuple) else results

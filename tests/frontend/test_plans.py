@@ -17,9 +17,10 @@ import pytest
 import portakern as pk
 from portakern._plans.signature import MOST_PLANS, plans_for
 from tests.backends.cupy.emulator import emulate
-from tests.support import arguments
+from tests.support import arguments, oracle
 from tests.support.arguments import FUNCTIONS, good_arguments, other_values
-from tests.support.cases import Shape, normal, qkv
+from tests.support.cases import Shape, key_lists, normal, qkv
+from tests.support.checks import assert_attended
 from tests.support.spies import forget_plans, no_new_plans, planning_anew
 from tests.support.targets import to_torch
 
@@ -204,6 +205,30 @@ def test_what_depends_on_the_length_is_checked_at_every_length(rng):
             pk.attention(q, k, v, **ranged)
         with pytest.raises(ValueError, match="below kv_len, 5"):
             pk.sparse_attention(q, k[:, :5], v[:, :5], last)
+
+
+@pytest.mark.parametrize("block_size", [(1, 1), (2, 4)], ids=str)
+def test_sparse_steps_share_a_plan_as_the_keys_grow(rng, block_size):
+    """At first there are as many keys as slots, and fewer than a block holds."""
+    q, k, v = qkv(rng, Shape((), 2, 1, 3, 20))
+    options = {"block_size": block_size, "causal": True}
+    options |= {"bias": normal(rng, (3, 3))} if block_size == (1, 1) else {}
+
+    def step(length, past=0):
+        indices = key_lists(rng, Shape((), 2, 1, 3, length), 3, block_size=block_size)
+        indices[..., 0] = (length - 1) // block_size[1] + past
+        inputs = q, k[:, :length], v[:, :length], indices
+        moving = {"q_offset": length - 2, "key_range": (length // 9, length)}
+        results = pk.sparse_attention(*inputs, return_lse=True, **options, **moving)
+        expected = oracle.sparse_attention(*inputs, **options, **moving)
+        assert_attended(None, q, results, expected)
+
+    step(3)
+    with no_new_plans():
+        for length in 4, 5, 20, 9, 2:
+            step(length)
+            with pytest.raises(ValueError, match="indices must be below"):
+                step(length, past=1)
 
 
 def test_the_cache_is_bounded():
