@@ -6,7 +6,7 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 ARM := .venv-arm
 
 .PHONY: demo test test-arm lint docs bench bench-bfloat16 bench-serving
-.PHONY: warm-kernels warm-bytecode
+.PHONY: bench-patterns warm-kernels warm-bytecode
 
 demo: .venv/installed
 	$(BIN)/python -m portakern check
@@ -52,6 +52,10 @@ bench-serving: .venv/tools
 	$(BIN)/python -m benches -s serving -s cache_memory -s model \
 		--json docs/results/serving/cpu.json
 	$(BIN)/python -m benches.report docs/results/serving/cpu.json
+
+bench-patterns: .venv/tools
+	$(BIN)/python -m benches -s patterns -s grid_memory --json docs/results/patterns/cpu.json
+	$(BIN)/python -m benches.report docs/results/patterns/cpu.json
 
 $(ARM)/installed: .venv/installed
 	micromamba create --quiet --yes --prefix $(abspath $(ARM)) --channel conda-forge \

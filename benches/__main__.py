@@ -28,7 +28,7 @@ SECTIONS = (
     "sweep",
 )
 # These have results files of their own, so that each can be measured on another CPU.
-ON_REQUEST = ("bfloat16", "serving", "cache_memory", "model")
+ON_REQUEST = ("bfloat16", "serving", "cache_memory", "model", "patterns", "grid_memory")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -7,11 +7,13 @@ To add one, write a function that builds its `Sides`, and list it in a `DUELS`.
 from benches.duels import (
     alibi,
     array_options,
+    blocks,
     caches,
     dropout,
     growing_cache,
     jax_jit,
     merge,
+    neighbors,
     packed,
     pair_bias,
 )
@@ -21,4 +23,5 @@ GENERAL = [
     *(*array_options.DUELS, *growing_cache.DUELS, *jax_jit.DUELS),
 ]
 SERVING = [*caches.DUELS, *packed.DUELS, *merge.DUELS]
-BY_NAME = {duel.name: duel for duel in (*GENERAL, *SERVING)}
+PATTERNS = [*neighbors.DUELS, *blocks.DUELS]
+BY_NAME = {duel.name: duel for duel in (*GENERAL, *SERVING, *PATTERNS)}

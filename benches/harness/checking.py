@@ -31,7 +31,7 @@ def check(
 ) -> None:
     """Raise unless every result is as accurate as portakern promises to be."""
     tolerance = TOLERANCES[work.dtype] * leniency
-    if work.operation == "attention_backward":
+    if work.is_backward:
         tolerance *= _GRADIENT_FACTOR
     for result, wanted in zip(results, expected, strict=True):
         if work.operation == "lightning_indexer":

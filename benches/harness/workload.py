@@ -3,7 +3,7 @@
 This module imports no peer, so that a fresh process can use it at little cost.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeAlias
@@ -38,6 +38,8 @@ class Workload:
     softcap: float | None = None
     interleaved: bool = False
     top_k: int = 0  # the indexer's winners, or sparse attention's keys per query
+    grid: Sequence[int] = ()  # on which the tokens lie
+    kernel_size: int = 0  # of a token's neighbourhood there, along each axis
 
     def __str__(self) -> str:
         heads, lengths = f"{self.q_heads}", f"{self.q_len}"
@@ -45,11 +47,17 @@ class Workload:
             heads += f"/{self.kv_heads}"
         if self.operation not in (*ROTATIONS, "merge_attention"):
             lengths += f" x {self.kv_len}"
+        if self.grid:
+            lengths = "grid " + " x ".join(map(str, self.grid))
         return f"{self.batch}, {heads}, {lengths}, {self.dim}"
 
     @property
     def group(self) -> int:
         return self.q_heads // self.kv_heads
+
+    @property
+    def is_backward(self) -> bool:
+        return self.operation.endswith("_backward")
 
     @property
     def is_half(self) -> bool:

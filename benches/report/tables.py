@@ -69,12 +69,16 @@ def _memory_target(row: Row) -> str:
     return _verdict(f"{row['target'] / 1e6:g} MB", row["extra"] <= row["target"])
 
 
+def _ratio_limit(row: Row) -> str:
+    return _verdict(f"{row['target']:g}x", row["ratio"] <= row["target"])
+
+
 def _agreement_target(row: Row) -> str:
     return _verdict(f"{row['target']:.1%}", row["same_keys"] > row["target"])
 
 
 _NAME = Column("Case", 30, lambda row: row["name"])
-_SHAPE = Column("Shape", 28, lambda row: row["shape"])
+_SHAPE = Column("Shape", 30, lambda row: row["shape"])
 _OURS = Column("portakern", 13, lambda row: _timing(row["seconds"], row["spread"]))
 _PEER_TIME = Column("Its time", 13, _peer_time)
 _PEER = Column("Fastest peer", 32, lambda row: row["fastest_peer"] or "")
@@ -130,7 +134,16 @@ COLUMNS: dict[str, Sequence[Column]] = {
         Column("Per pair", 0, lambda r: f"{r['seconds'] / r['pairs'] * 1e9:.2f} ns"),
     ],
 }
-COLUMNS |= {"serving": COLUMNS["workloads"], "cache_memory": COLUMNS["memory"]}
+COLUMNS |= {
+    "serving": COLUMNS["workloads"],
+    "patterns": COLUMNS["workloads"],
+    "cache_memory": COLUMNS["memory"],
+    "grid_memory": [
+        *COLUMNS["memory"][:-1],
+        Column("Peak over inputs and results", 28, lambda row: f"{row['ratio']:.2f}x"),
+        Column("Limit", 0, _ratio_limit),
+    ],
+}
 
 
 def terminal_line(section: str, row: Row | None = None) -> str:

@@ -1,6 +1,7 @@
 """The benchmark harness runs, on small shapes. No test here judges a time."""
 
 import json
+import math
 import shutil
 import subprocess
 from dataclasses import replace
@@ -14,12 +15,12 @@ from transformers import BertConfig, BertModel
 import portakern as pk
 from benches import __main__ as harness
 from benches import duels
-from benches.duels import growing_cache, pair_bias
+from benches.duels import blocks, growing_cache, neighbors, pair_bias, steps
 from benches.harness import fresh, race, timing
 from benches.harness.checking import WrongResultError
 from benches.harness.section import Settings
 from benches.peers import open_vino, sparse
-from benches.peers.base import Peer
+from benches.peers.base import Peer, to_numpy
 from benches.report import __main__ as report
 from benches.report.tables import terminal_line
 from benches.sections import (
@@ -27,6 +28,7 @@ from benches.sections import (
     bfloat16,
     cache_memory,
     finetune,
+    grid_memory,
     memory,
     release,
     scaling,
@@ -41,6 +43,10 @@ ONCE = Settings("numba", timing.Effort(rounds=1, turn_seconds=0), True, ())
 
 
 def shrink(work):
+    if work.grid:
+        grid = (16, 24) if len(work.grid) == 2 else (8, 8, 8)
+        sizes = dict.fromkeys(("q_len", "kv_len"), math.prod(grid))
+        return replace(work, **sizes, q_heads=2, kv_heads=2, grid=grid, kernel_size=3)
     return replace(
         work,
         batch=min(work.batch, 2),
@@ -67,6 +73,10 @@ def _small_duels(monkeypatch):
         if duel.work.q_len > 1 or duel.work.kv_len > 128:
             monkeypatch.setitem(duels.BY_NAME, name, small(duel))
     monkeypatch.setattr(pair_bias, "_CHUNK_ROWS", 1)
+    monkeypatch.setattr(neighbors, "_CHUNK_BYTES", 1 << 17)
+    monkeypatch.setattr(steps, "_CHUNK_QUERIES", 200)
+    monkeypatch.setattr(blocks, "_BLOCK", 4)
+    monkeypatch.setattr(blocks, "_ONE_IN", 5)
 
 
 def test_every_kind_of_sweep_point_agrees_with_its_peers():
@@ -98,22 +108,26 @@ def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(cache_memory, "CASES", {"pool": (shrink(work), stored)})
     monkeypatch.setattr(training_memory, "WORK", shrink(training_memory.WORK))
     monkeypatch.setattr(training_memory, "PEERS", {"SDPA": pair_bias.SDPA})
+    monkeypatch.setattr(grid_memory, "WORK", grid_memory.on_grid(8, 16))
     path = tmp_path / "cpu.json"
     sections = ["targets", "workloads", "sweep", "scaling", "agreement", "memory"]
-    sections += "serving", "cache_memory"
+    sections += "serving", "cache_memory", "patterns"
     harness.main(["--quick", f"--json={path}", *(f"-s{name}" for name in sections)])
-    harness.main(["import", "-sstartup", f"--json={path}"])
+    harness.main(["import", "NumPy", "-sstartup", "-sgrid_memory", f"--json={path}"])
     assert "tiny decode" in capsys.readouterr().out
 
     results = json.loads(path.read_text())
     assert len(results["targets"]) == len(targets.CASES)
-    duelled = results["workloads"] + results["serving"]
+    duelled = results["workloads"] + results["serving"] + results["patterns"]
     assert [row["name"] for row in duelled] == list(duels.BY_NAME)
     assert all(row["speedup"] > 0 for row in duelled)
     (_, ours, sdpa), (pool,) = results["memory"], results["cache_memory"]
     assert pool["results"] == 2 * 32 * 16 * 2
     assert (ours["target"], sdpa["target"]) == (200e6, None)
     assert ours["results"] == sdpa["results"] == 4 * (4 * 2 * 4 * 40 * 16 + 4 * 40 * 40)
+    (grid,) = results["grid_memory"]
+    assert (grid["inputs"], grid["results"]) == (128 * (2048 + 4 * 49), 128 * 2048)
+    assert grid["ratio"] == pytest.approx(1 + grid["extra"] / (128 * (4096 + 4 * 49)))
     assert results["startup"][0]["loaded"] == []
     assert results["agreement"][0]["same_keys"] == 1
     report.main([str(path)])
@@ -125,6 +139,7 @@ def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):
         "startup",
         "sweep",
         "sweep_slowest",
+        "grid_memory",
     ):
         text = (tmp_path / f"{name}.txt").read_text(encoding="utf-8")
         tree = docutils.core.publish_doctree(text, settings_overrides={"halt_level": 2})
@@ -205,6 +220,28 @@ def test_a_pool_holds_a_gigabyte_and_a_step_reaches_all_of_it(name, monkeypatch)
     assert sorted(given["block_table"].flat) == list(range(len(pools[0])))
 
 
+def test_a_step_on_the_globe_is_the_same_in_numpy_and_through_autograd():
+    results = []
+    for name in grid_memory.STEPS:
+        step, inputs = grid_memory.prepare(grid_memory.on_grid(8, 16), "numba", name)
+        results.append(np.stack(to_numpy(step())))
+    np.testing.assert_allclose(*results, atol=1e-5)
+    assert inputs[-1][0, :7].tolist() == [13, 14, 15, 0, 1, 2, 3]
+    assert inputs[-1][0, 3::7].tolist() == list(range(0, 7 * 16, 16))
+
+
+def test_shuffled_points_are_the_same_graph_and_no_longer_near():
+    near = neighbors.nearby(2000, 4)
+    far, rows = neighbors.shuffled(near), np.arange(2000)[:, None]
+    assert abs(near - rows).max() == 500 < abs(far - rows).mean()
+    assert np.diff(np.sort(near)).all()
+
+    def paths_of_two_steps(indices):
+        return sorted(np.bincount(indices[indices].ravel(), minlength=2000))
+
+    assert paths_of_two_steps(near) == paths_of_two_steps(far)
+
+
 @pytest.mark.parametrize("duel", growing_cache.DUELS, ids=lambda duel: duel.name)
 def test_a_growing_cache_never_repeats_a_call(duel, monkeypatch):
     calls = []
@@ -277,7 +314,7 @@ def attention(*arrays, _attention=attention, **options):
 
 def test_every_case_is_timed_beside_another_release(copy, capsys):
     alter(copy, WITHOUT_SOME_CALLS)
-    refused = ("sparse", "causal ALiBi")
+    refused = ("sparse", "causal ALiBi", *(duel.name for duel in duels.PATTERNS))
     release.main([str(copy), "--quick"])
     lines = capsys.readouterr().out.splitlines()
     assert lines[:2] == [f"now: {fresh.ROOT}", f"then: {copy}"]
