@@ -11,22 +11,23 @@ from benches.duels.base import Duel, Side, Sides
 from benches.duels.steps import Step, formula
 from benches.harness.workload import Workload
 
-_BLOCK, _ONE_IN = 64, 8
+_ONE_IN = 8
 
 
 def _build(work: Workload, backend: str) -> Sides:
     step, generator = Step.of(work), torch.Generator().manual_seed(0)
-    blocks = work.batch, work.kv_heads, work.q_len // _BLOCK, work.kv_len // _BLOCK
+    size = work.block_size
+    blocks = work.batch, work.kv_heads, work.q_len // size, work.kv_len // size
     order = torch.rand(blocks, generator=generator).argsort()
     indices = order[..., : blocks[3] // _ONE_IN].contiguous()
     hidden = torch.full(blocks, -torch.inf).scatter(3, indices, 0.0)
-    own_block = torch.arange(work.q_len) // _BLOCK
+    own_block = torch.arange(work.q_len) // size
 
     def masked(rows: slice, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        added = hidden[:, :, own_block[rows]].repeat_interleave(_BLOCK, 3)
+        added = hidden[:, :, own_block[rows]].repeat_interleave(size, 3)
         return formula(q, k, v, added)
 
-    ours = partial(pk.sparse_attention, block_size=(_BLOCK, _BLOCK), backend=backend)
+    ours = partial(pk.sparse_attention, block_size=(size, size), backend=backend)
     dense = Side.of(
         partial(step.run, partial(pk.attention, backend=backend)),
         partial(step.exact_in_chunks, lambda _, *arrays: formula(*arrays)),
@@ -38,7 +39,7 @@ def _build(work: Workload, backend: str) -> Sides:
     )
 
 
-_FORWARD = Workload("sparse_attention", 1, 4, 4, 4096, 4096, 128)
+_FORWARD = Workload("sparse_attention", 1, 4, 4, 4096, 4096, 128, block_size=64)
 _TRAIN = replace(_FORWARD, operation="sparse_attention_backward")
 
 DUELS = [

@@ -53,9 +53,11 @@ def _gathered_sdpa(
 ) -> Tensor:
     """Attend each batch row of `q` to its list. Return (tokens, heads, dim)."""
     outs = []
-    for at, part in zip(range(0, len(q), chunk), q.split(chunk), strict=True):
-        lists = keys[at : at + chunk]
-        added = None if mask is None else mask[at : at + chunk]
+    # Splitting into one part would still cost a copy of dq.
+    for number, part in enumerate(torch.split(q, chunk) if chunk < len(q) else [q]):
+        rows = slice(number * chunk, (number + 1) * chunk)
+        lists = keys[rows]
+        added = None if mask is None else mask[rows]
         arrays = part, _gather(k, lists), _gather(v, lists), added
         outs.append(scaled_dot_product_attention(*arrays).transpose(1, 2).flatten(0, 1))
     return torch.cat(outs) if len(outs) > 1 else outs[0]

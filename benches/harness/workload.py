@@ -40,6 +40,7 @@ class Workload:
     top_k: int = 0  # the indexer's winners, or sparse attention's keys per query
     grid: Sequence[int] = ()  # on which the tokens lie
     kernel_size: int = 0  # of a token's neighbourhood there, along each axis
+    block_size: int = 1  # of the queries that share a list, and of the keys it names
 
     def __str__(self) -> str:
         heads, lengths = f"{self.q_heads}", f"{self.q_len}"

@@ -15,7 +15,7 @@ from transformers import BertConfig, BertModel
 import portakern as pk
 from benches import __main__ as harness
 from benches import duels
-from benches.duels import blocks, growing_cache, neighbors, pair_bias, steps
+from benches.duels import growing_cache, neighbors, pair_bias, steps
 from benches.harness import fresh, race, timing
 from benches.harness.checking import WrongResultError
 from benches.harness.section import Settings
@@ -55,6 +55,7 @@ def shrink(work):
         dim=16,
         top_k=min(work.top_k, 8),
         window=work.window and 7,
+        block_size=min(work.block_size, 2),
     )
 
 
@@ -75,8 +76,6 @@ def _small_duels(monkeypatch):
     monkeypatch.setattr(pair_bias, "_CHUNK_ROWS", 1)
     monkeypatch.setattr(neighbors, "_CHUNK_BYTES", 1 << 17)
     monkeypatch.setattr(steps, "_CHUNK_QUERIES", 200)
-    monkeypatch.setattr(blocks, "_BLOCK", 4)
-    monkeypatch.setattr(blocks, "_ONE_IN", 5)
 
 
 def test_every_kind_of_sweep_point_agrees_with_its_peers():
