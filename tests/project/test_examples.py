@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from transformers import LlamaForCausalLM
 
 from benches.sections import perplexity
-from examples import generate, pair_bias, retrieve, serve, smollm, train
+from examples import advection, generate, pair_bias, retrieve, serve, smollm, train
 from examples.paged_cache import PAGE_SIZE, Request
 
 QUESTIONS = ["What is the capital of France? Answer in one short sentence.", "Hi!"]
@@ -242,11 +242,15 @@ def test_training_gradients_match_finite_differences():
     rng = np.random.default_rng(1)
     weights = {n: w.astype(np.float64) for n, w in train.initial_weights(rng).items()}
     tokens = rng.integers(train.VOCABULARY, size=(2, train.LENGTH))
-    _, gradients = train.loss_and_gradients(weights, tokens)
+    assert_gradients_match(lambda x: train.loss_and_gradients(x, tokens), weights, rng)
+
+
+def assert_gradients_match(loss_and_gradients, weights, rng):
+    _, gradients = loss_and_gradients(weights)
     for name, weight in weights.items():
         step = 1e-6 * rng.standard_normal(weight.shape)
         above, below = (
-            train.loss_and_gradients(weights | {name: moved}, tokens)[0]
+            loss_and_gradients(weights | {name: moved})[0]
             for moved in (weight + step, weight - step)
         )
         change = np.vdot(gradients[name], step)
@@ -264,6 +268,30 @@ def test_the_pair_bias_finds_every_base_pair(tmp_path, monkeypatch):
     assert paired.sum() == 2 * pair_bias.FOLD.count("(")
     assert before.max() < 0.1
     np.testing.assert_array_equal(after > 0.5, paired)
+
+
+def test_the_grid_model_learns_the_wind_and_the_slopes(tmp_path, monkeypatch):
+    drawn, plot = [], advection.plot
+    monkeypatch.setattr(advection, "plot", lambda *x: drawn.extend(x) or plot(*x))
+    advection.main([str(tmp_path / "tracer.png")])
+    assert (tmp_path / "tracer.png").read_bytes().startswith(b"\x89PNG")
+    bias, losses, (terrain, start, truth, guess) = drawn
+    assert losses[-1] < losses[0] / 50
+    shares = np.exp(bias) / np.exp(bias).sum()
+    upwind = np.mgrid[-3:4, -3:4].reshape(2, -1) @ shares
+    np.testing.assert_allclose(-upwind, advection.WIND, atol=0.1)
+    on_the_flat = start
+    for _ in range(advection.FORECAST_STEPS):
+        on_the_flat = advection.simulate(on_the_flat, 0 * terrain)
+    assert np.linalg.norm(guess - truth) < np.linalg.norm(on_the_flat - truth) / 2
+
+
+def test_the_grid_models_gradients_match_finite_differences(rng):
+    weights = {n: np.float64(5 * w) for n, w in advection.initial_weights(rng).items()}
+    fields = [np.float64(advection.random_field(rng, cells)) for cells in (1, 4)]
+    assert_gradients_match(
+        lambda x: advection.loss_and_gradients(x, *fields), weights, rng
+    )
 
 
 def test_retrieval_finds_the_planted_key_and_its_value():
