@@ -1,15 +1,18 @@
-"""The porting table's cache calls mean what their originals do.
+"""The porting tables' calls mean what their originals do.
 
-Each original is stated here in plain NumPy, a request and a key at a time.
+FlexAttention is run. Each other original is stated in plain NumPy, a key at a time.
 """
 
 import doctest
+import functools
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from ml_dtypes import float8_e4m3fn
+from torch.nn.attention import flex_attention as flex
 
 import portakern as pk
 
@@ -25,9 +28,12 @@ masks = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def page():
-    """The functions that the page defines."""
-    text = (Path(__file__).parents[2] / "docs/migrating.rst").read_text("utf-8")
-    names = {"np": np, "pk": pk}
+    """The functions that the pages define."""
+    docs = Path(__file__).parents[2] / "docs"
+    text = "".join(
+        (docs / f"{x}.rst").read_text("utf-8") for x in ("migrating", "patterns")
+    )
+    names = {"np": np, "pk": pk, "torch": torch}
     for example in doctest.DocTestParser().get_examples(text):
         if example.source.startswith("def "):
             exec(example.source, names)
@@ -199,3 +205,90 @@ def test_vllm_reshape_and_cache(page, rng, scale):
     page.write(pool, key, slots, scale)
     assert_close(np.float32(pool), np.float32(expected))
     assert (np.float32(pool).max() == 448) == bool(scale)
+
+
+def natten_axis(length, size, dilation=1, stride=1, is_causal=False):
+    """Say which keys each query sees along one axis."""
+    seen = np.zeros((length, length), bool)
+    for query in range(length):
+        group, own = range(query % dilation, length, dilation), query // dilation
+        if is_causal:
+            seen[query, group[: own + 1][-size:]] = True
+        else:
+            leader = min(own - own % stride + stride // 2, len(group) - 1)
+            first = min(max(leader - size // 2, 0), len(group) - size)
+            seen[query, group[first : first + size]] = True
+    return seen
+
+
+def natten(q, k, v, axes, added=0.0):
+    seen = functools.reduce(np.kron, axes)
+    flat = [x.reshape(len(x), -1, *x.shape[-2:]).swapaxes(1, 2) for x in (q, k, v)]
+    odds = seen * np.exp(flat[0] @ flat[1].mT / np.sqrt(DIM) + added)
+    out = odds / odds.sum(-1, keepdims=True) @ flat[2]
+    return out.swapaxes(1, 2).reshape(q.shape)
+
+
+@pytest.mark.parametrize(
+    ("grid", "size", "dilation", "stride"),
+    [
+        ((11,), 4, 2, 1),
+        ((7, 8), 3, 2, 1),
+        ((3, 4, 5), 3, 1, 1),
+        ((7, 8), 4, 1, 2),
+        ((7, 8), 5, 1, 3),
+    ],
+)
+def test_natten_windows(page, rng, grid, size, dilation, stride):
+    arrays = normal(rng, 3, 2, *grid, HEADS, DIM)
+    indices = pk.neighborhood_indices(grid, size, dilation=dilation)
+    if stride > 1:
+        indices = page.strided(grid, size, stride)
+    expected = natten(*arrays, [natten_axis(n, size, dilation, stride) for n in grid])
+    np.testing.assert_allclose(page.na(*arrays, indices), expected, atol=1e-5)
+
+
+def test_natten_with_a_causal_axis(page, rng):
+    video, line = (normal(rng, 3, 2, *grid, HEADS, DIM) for grid in ((5, 4, 6), (5,)))
+    axes = natten_axis(5, 3, is_causal=True), natten_axis(4, 3), natten_axis(6, 3)
+    indices = page.with_past(5, 3, pk.neighborhood_indices((4, 6), 3))
+    np.testing.assert_allclose(
+        page.na(*video, indices), natten(*video, axes), atol=1e-5
+    )
+    out = pk.attention(*line, window=(2, 0), layout="bshd")
+    np.testing.assert_allclose(out, natten(*line, axes[:1]), atol=1e-5)
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_natten_rpb(page, rng, dilation):
+    grid, rpb = (6, 7), normal(rng, HEADS, 5, 5)
+    arrays, added = normal(rng, 3, 2, *grid, HEADS, DIM), np.zeros((HEADS, 42, 42))
+    axes = [natten_axis(n, 3, dilation) for n in grid]
+    for i, j in np.argwhere(np.kron(*axes)):
+        down, right = np.subtract(divmod(j, 7), divmod(i, 7)) // dilation
+        added[:, i, j] = rpb[:, 2 + down, 2 + right]
+    indices = pk.neighborhood_indices(grid, 3, dilation=dilation)
+    out = page.na(*arrays, indices, bias=rpb[None, :, *page.offsets(grid, 3, dilation)])
+    np.testing.assert_allclose(out, natten(*arrays, axes, added), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_attention(page, rng):
+    def mask_mod(batch, head, query, key):
+        return (query >= key) & ((query // 8 + key // 4 + head) % 3 > 0)
+
+    def score_mod(score, batch, head, query, key):
+        return score - 0.1 * (query - key)
+
+    q, k, v = torch.from_numpy(normal(rng, 3, 2, HEADS, 30, DIM))
+    sizes = mask_mod, None, HEADS, 30, 30, "cpu"
+    block_mask = flex.create_block_mask(*sizes, BLOCK_SIZE=(8, 4))
+    expected = flex.flex_attention(q, k, v, block_mask=block_mask)
+    torch.testing.assert_close(page.causal_flex(q, k, v, block_mask), expected)
+
+    indices = torch.from_numpy(page.listed(flex.create_mask(*sizes)))
+    bias = score_mod(0, None, None, torch.arange(30)[:, None], indices)
+    expected = flex.flex_attention(q, k, v, score_mod, block_mask)
+    torch.testing.assert_close(
+        pk.sparse_attention(q, k, v, indices, bias=bias), expected
+    )
