@@ -307,6 +307,7 @@ class Patching(NamedTuple):
     slots: int  # in a run, counting each key of a block of keys as one
     runs: int
     heads: int  # key heads in a task, which have the same lists
+    union: int  # the most keys in one
     span: int  # see `kernels.listed_products`
     pitch: int  # elements between rows of q, k or v in scratch
     slot_pitch: int

@@ -175,7 +175,7 @@ def _write_head(
     head: Block,
     source: Matrix,
 ) -> None:
-    kv_len, most = target.shape[2], job.patching.queries * job.patching.slots
+    kv_len, most = target.shape[2], job.patching.union
     for first in range(0, kv_len, most):
         count = min(most, kv_len - first)
         list_keys(scratch.addresses, target, head, first, count)

@@ -42,13 +42,16 @@ def first_block(job: Any, chain: int, number: int) -> Block:
 
 @routine
 def list_patch(job: Any, scratch: Any, block: Block, first: int) -> Patch:
-    """List the keys in range of each row, and put them in ``scratch.chosen``."""
+    """List the keys in range of each row, and put them in ``scratch.chosen``.
+
+    Stop at a query whose keys might not fit.
+    """
     patching, lists = job.patching, job.lists
     offsets = Matrix(scratch.offsets, patching.slot_pitch)
     slots = first, min(first + patching.slots, lists.indices.width * lists.keys)
     find_ranges(scratch, job, block)
-    keys = longest = 0
-    for row in range(0, block.rows, block.group):
+    row = keys = longest = 0
+    while row < block.rows and keys + patching.slots <= patching.union:
         count = _list_row(job, scratch, block, row, slots)
         keys = _join_union(job, scratch, cut(offsets, row, 0).data, count, keys)
         for slot in range(count, count + LIST_STEP):
@@ -57,8 +60,8 @@ def list_patch(job: Any, scratch: Any, block: Block, first: int) -> Patch:
             scratch.counts[member] = count
             if member > row:
                 _copy_words(cut(offsets, member, 0), cut(offsets, row, 0), count)
-        longest = max(longest, count)
-    row_lists = RowLists(offsets, scratch.counts, block.rows, longest, patching.span)
+        row, longest = row + block.group, max(longest, count)
+    row_lists = RowLists(offsets, scratch.counts, row, longest, patching.span)
     return Patch(first, row_lists, keys)
 
 

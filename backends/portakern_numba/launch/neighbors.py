@@ -38,8 +38,9 @@ from portakern_numba.runtime.team import launch
 
 Scratch = TypeVar("Scratch", NeighborScratch, NeighborBackwardScratch)
 
-_UNION_BYTES = 5 << 20  # of k and v, if no key is listed twice
-_MOST_PAIRS = 1 << 14  # in a patch
+_UNION_BYTES = 5 << 20  # of k and v
+_MOST_PAIRS, _MOST_FORWARD_PAIRS = 1 << 14, 1 << 15  # in a patch
+_TASKS_PER_THREAD = 16
 _MOST_ROWS, _FEWEST_QUERIES = 512, 32
 _MOST_SLOTS, _FEWEST_SLOTS = 256, 16
 _SPAN_BYTES = 16 << 10  # half of a small first-level cache
@@ -140,7 +141,9 @@ def _plan_call(call: ListingCall, precision: Precision) -> tuple[Lists, _Plan]:
     _, heads, _, slots = call.indices.shape
     is_shared = heads == 1 or not call.indices.strides[1]
     sizes = call.q.shape, kv.kv_heads, kv.value_dim, slots * lists.keys
-    return lists, _plan(precision, *sizes, is_shared)
+    # Only the backward pass's sums depend on how queries are cut into patches.
+    threads = get_num_threads() if isinstance(call, AttentionCall) else None
+    return lists, _plan(precision, *sizes, is_shared, threads)
 
 
 @lru_cache(maxsize=256)
@@ -151,29 +154,35 @@ def _plan(
     value_dim: int,
     keys: int,
     is_shared: bool,
+    threads: int | None,
 ) -> _Plan:
     """Each query lists `keys`, and with `is_shared` every head lists the same."""
     batch, q_heads, q_len, head_dim = q_shape
     group = q_heads // kv_heads
     pitch = round_up(max(head_dim, value_dim), precision.lanes)
     row_bytes = pitch * precision.itemsize
-    pairs = min(_MOST_PAIRS // group, _UNION_BYTES // (2 * row_bytes))
+    fitting = _UNION_BYTES // (2 * row_bytes)
+    pairs = min(_MOST_PAIRS // group, fitting)
     most_slots = min(_MOST_SLOTS, max(_FEWEST_SLOTS, pairs // _FEWEST_QUERIES))
     runs = ceil_div(keys, most_slots)
     slots = ceil_div(keys, runs)
-    for_all_cores = max(_FEWEST_QUERIES, batch * kv_heads * q_len // CORES)
+    cores = threads * _TASKS_PER_THREAD if threads else CORES
+    if threads and runs == 1:  # It ends a patch early if the union fills.
+        pairs = _MOST_FORWARD_PAIRS // group
+    for_all_cores = max(_FEWEST_QUERIES, batch * kv_heads * q_len // cores)
     most = min(pairs // slots, _MOST_ROWS // group, for_all_cores)
     blocks = ceil_div(q_len, max(1, most))
     queries, tasks = ceil_div(q_len, blocks), batch * kv_heads * blocks
     # Sharing a union changes no sum, so strides may decide it.
-    heads = divisor(kv_heads, 2 * tasks // CORES) if is_shared and runs == 1 else 1
-    union, rows = queries * slots, queries * group
+    heads = divisor(kv_heads, 2 * tasks // cores) if is_shared and runs == 1 else 1
+    union, rows = min(queries * slots, max(slots, fitting)), queries * group
     patching = Patching(
         queries=queries,
         blocks=blocks,
         slots=slots,
         runs=runs,
         heads=heads,
+        union=union,
         span=round_up(ceil_div(_SPAN_BYTES, row_bytes), LIST_STEP),
         pitch=pitch,
         slot_pitch=round_up(slots + max(LIST_STEP, precision.lanes), precision.lanes),

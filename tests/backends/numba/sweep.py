@@ -39,9 +39,11 @@ def run(dtypes, edges=EDGES):
     """Return the number of calls checked."""
     faulthandler.enable()
     rng, count = np.random.default_rng(0), 0
+    families = dict.fromkeys((_rope, _attention, _sparse, _indexer, _caches), rng)
+    families[_patterns] = np.random.default_rng(0)
     for edge, dtype in itertools.product(edges, dtypes):
         with fenced_target(edge) as target:
-            for calls in (_rope, _attention, _sparse, _patterns, _indexer, _caches):
+            for calls, rng in families.items():
                 for check, arguments, options in calls(rng, dtype):
                     # Other views take other paths, but need not repeat every case.
                     for view in (VIEWS[0], VIEWS[1 + rng.integers(len(VIEWS) - 1)]):

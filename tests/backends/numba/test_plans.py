@@ -107,6 +107,7 @@ def busy_share(monkeypatch):
         monkeypatch.setattr(planner, "launch", replay)
         monkeypatch.setattr(planner, "load_kernel", lambda *_: None)
     forget_plans()
+    pk.set_num_threads(CORES)
     yield lambda: totals[0] / totals[1]
     forget_plans()  # They would keep the missing kernels.
 
