@@ -132,6 +132,21 @@ def test_jax_differentiates_a_backward_pass_in_either_mode(rng):
         assert_rows_close(np.asarray(actual), wanted, limit)
 
 
+@differentiable.may_replay
+def test_jax_transposes_a_backward_pass(rng):
+    _, q, k, v, indices = pattern(rng, SHAPE, slots=4)
+
+    @jax.jit
+    def tangent(v, moves):
+        out, pull = jax.vjp(lambda v: pk.sparse_attention(q, k, v, indices), v)
+        return jax.linear_transpose(jax.vmap(pull), out[None])((moves[None],))[0][0]
+
+    q, k = jnp.asarray(q), jnp.asarray(k)
+    expected, _ = oracle.sparse_attention(np.asarray(q), np.asarray(k), 2 * v, indices)
+    limit = GRADIENT_FACTOR * tolerance(None, "float32")
+    assert_rows_close(np.asarray(tangent(v, 2 * v)), expected, limit)
+
+
 @pytest.mark.filterwarnings("ignore::portakern.FallbackWarning")
 @pytest.mark.parametrize(
     ("put", "trace"), [(jnp.asarray, jax.jit), (to_torch, torch.func.functionalize)]

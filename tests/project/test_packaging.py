@@ -82,5 +82,5 @@ def test_check_passes_in_an_installed_copy(source, repository, wheel, tmp_path):
         location = python("-c", f"import {package}; print({package}.__file__)")
         assert Path(location.strip()).is_relative_to(site)
     printed = python("-m", "portakern", "check")
-    assert "\nnumba: 112 ok\n" in printed
+    assert "\nnumba: 128 ok\n" in printed
     assert printed.endswith("Passed.\n")

@@ -34,10 +34,12 @@ from portakern._libraries.gradients import (
 from portakern._libraries.jax.callback import as_bytes, blank_of, call_back, viewed_as
 from portakern._libraries.jax.derivatives import constant, merge
 from portakern._libraries.jax.sharding import is_spread, vary_like
+from portakern._libraries.jax.transposing import call_transposably
 from portakern._libraries.numpy import LIBRARY as NUMPY
 from portakern._libraries.numpy import numpy_dtype
 from portakern._portable.quantize import at_once
 
+_LINEAR = "dout", "dlse"  # what a backward call is linear in
 _BACKENDS = {"cpu": "numba", "gpu": "cupy", "neuron": "nki"}
 _SHARDED = "it takes sharded arrays only inside jax.shard_map"
 # A server keeps these in NumPy or in lists, which must not cost a copy of its pool.
@@ -208,7 +210,24 @@ def _compute(blank: Call, backend: str | None, arrays: dict[str, Array]) -> Resu
 
 
 _run = jax.custom_vjp(_compute, nondiff_argnums=(0, 1))
-_run_in_either_mode = jax.custom_jvp(_compute, nondiff_argnums=(0, 1))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _run_in_either_mode(
+    blank: Call, backend: str | None, arrays: dict[str, Array]
+) -> Results:
+    names = tuple(arrays)
+
+    def run(*values: Array) -> Results:
+        return _compute(blank, backend, dict(zip(names, values, strict=True)))
+
+    def replay(*values: Array) -> Results:
+        call = replace(blank, **dict(zip(names, values, strict=True)))
+        linear = {name: x for name, x in arrays_of(call).items() if name in _LINEAR}
+        pullback = Pullback(LIBRARY, jax.vjp, backend, blank, tuple(linear))
+        return pullback.replay(call)(*linear.values())
+
+    return tuple(call_transposably(run, replay, *arrays.values()))
 
 
 def _run_and_save(

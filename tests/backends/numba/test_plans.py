@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import portakern as pk
+from portakern import _threads
 from portakern_numba.jobs import (
     AttentionJob,
     AttentionScratch,
@@ -107,7 +108,7 @@ def busy_share(monkeypatch):
         monkeypatch.setattr(planner, "launch", replay)
         monkeypatch.setattr(planner, "load_kernel", lambda *_: None)
     forget_plans()
-    pk.set_num_threads(CORES)
+    monkeypatch.setattr(_threads, "_count", CORES)
     yield lambda: totals[0] / totals[1]
     forget_plans()  # They would keep the missing kernels.
 

@@ -107,7 +107,9 @@ def test_gradients_of_what_devices_share(python):
         def layer(x, weight, bias, sinks):
             q, k = pk.qk_norm_rope(x, x, weight, weight, *pk.rope_tables(3, 8))
             first = pk.attention(q, k, x, bias=bias, return_lse=True)
-            second = pk.attention(k, q, x, return_lse=True)
+            lists = np.array([[0, 1], [1, 2], [2, -1]])
+            options = {"bias": bias[0, :2], "return_lse": True}
+            second = pk.sparse_attention(k, q, x, lists, **options)
             return pk.merge_attention(*zip(first, second), sinks=sinks)[0]
 
         def gradients(function, x):
