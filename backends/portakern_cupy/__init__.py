@@ -11,6 +11,7 @@ from portakern_cupy.launch.backward import prepare_backward
 from portakern_cupy.launch.indexer import prepare_indexer
 from portakern_cupy.launch.rope import prepare_rope
 from portakern_cupy.launch.sparse import prepare_sparse
+from portakern_cupy.launch.sparse_backward import prepare_sparse_backward
 from portakern_cupy.runtime.gpu import describe
 from portakern_cupy.runtime.queue import once_for_each_gpu
 
@@ -25,6 +26,12 @@ _KEY_RANGE = (
 _SCORING = (
     f"scale softcap mask {_KEY_RANGE} bias alibi_slopes dropout seed seeds batch_rows"
 )
+_LISTS = f"scale {_KEY_RANGE} bias indices q_block k_block"
+_FORWARD = "sinks return_lse unrounded seq_major out lse_out"
+_BACKWARD = (
+    "q k v result dout lse dlse unrounded seq_major "
+    "return_dbias dq_out dk_out dv_out dbias_out"
+)
 _KEYS = "k block_table k_scale k_factor"
 _CACHE = f"{_KEYS} v v_scale v_factor"
 
@@ -35,17 +42,16 @@ OPERATIONS = {
         "q_weight k_weight eps seq_major q_out k_out",
     ),
     "attention": Operation(
-        once_for_each_gpu(prepare_attention),
-        f"q {_CACHE} {_SCORING} sinks return_lse unrounded seq_major out lse_out",
+        once_for_each_gpu(prepare_attention), f"q {_CACHE} {_SCORING} {_FORWARD}"
     ),
     "sparse_attention": Operation(
-        once_for_each_gpu(prepare_sparse),
-        f"q {_CACHE} scale indices sinks return_lse unrounded seq_major out lse_out",
+        once_for_each_gpu(prepare_sparse), f"q {_CACHE} {_LISTS} {_FORWARD}"
     ),
     "attention_backward": Operation(
-        once_for_each_gpu(prepare_backward),
-        f"q k v {_SCORING} result dout lse dlse unrounded seq_major "
-        "return_dbias return_dmask dq_out dk_out dv_out dbias_out",
+        once_for_each_gpu(prepare_backward), f"{_BACKWARD} {_SCORING} return_dmask"
+    ),
+    "sparse_attention_backward": Operation(
+        once_for_each_gpu(prepare_sparse_backward), f"{_BACKWARD} {_LISTS}"
     ),
     "lightning_indexer": Operation(
         once_for_each_gpu(prepare_indexer),

@@ -57,6 +57,15 @@ class Scoring(Structure):
         (Tensor, "bias"),
         (Alibi, "alibi"),
         (Dropout, "dropout"),
+        (Tensor, "mask_cells"),
+    )
+
+
+class MaskCellsJob(Structure):
+    _fields_ = _fields(
+        (Tensor, "mask cells"),
+        (c_int64, "warps"),
+        (c_int32, "kv_heads group queries keys"),
     )
 
 
@@ -96,13 +105,32 @@ class PackingJob(Structure):
     )
 
 
+class Lists(Structure):
+    _fields_ = _fields(
+        (Tensor, "indices"), (c_int32, "slots q_block k_block key_blocks")
+    )
+
+
 class SparseJob(Structure):
     _fields_ = _fields(
         (ForwardJob, "forward"),
         (Scoring, "scoring"),
         (Cache, "cache"),
-        (Tensor, "indices"),
-        (c_int32, "slots"),
+        (Lists, "lists"),
+    )
+
+
+class Teams(Structure):
+    _fields_ = _fields((c_int64, "count"), (c_int32, "lanes"))
+
+
+class NeighborJob(Structure):
+    _fields_ = _fields(
+        (Tensor, "q k v out lse sinks"),
+        (Shape, "shape"),
+        (Scoring, "scoring"),
+        (Lists, "lists"),
+        (Teams, "teams"),
     )
 
 
@@ -170,6 +198,64 @@ class SumJob(Structure):
         (Tensor, "parts out"),
         (c_int64, "threads"),
         (c_int32, "heads tokens dim splits"),
+    )
+
+
+class SortJob(Structure):
+    _fields_ = _fields(
+        (Lists, "lists"),
+        (Tensor, "source target counts"),
+        (c_int32, "heads entries segments shift bins"),
+    )
+
+
+class Listings(Structure):
+    _fields_ = _fields(
+        (Tensor, "sorted starts dk_pieces dv_pieces"), (c_int32, "piece_length pieces")
+    )
+
+
+class StartsJob(Structure):
+    _fields_ = _fields(
+        (Listings, "listings"),
+        (c_int64, "threads"),
+        (c_int32, "heads entries key_blocks"),
+    )
+
+
+class SparseBackwardJob(Structure):
+    _fields_ = _fields(
+        (BackwardJob, "backward"),
+        (Lists, "lists"),
+        (Listings, "listings"),
+        (Tensor, "dlogits"),
+    )
+
+
+class NeighborBackwardJob(Structure):
+    _fields_ = _fields((SparseBackwardJob, "sparse"), (Teams, "teams"))
+
+
+class PiecesJob(Structure):
+    _fields_ = _fields(
+        (Listings, "listings"),
+        (Tensor, "dk dv"),
+        (Shape, "shape"),
+        (c_int64, "threads"),
+        (c_int32, "k_block key_blocks"),
+    )
+
+
+class PairGrid(Structure):
+    _fields_ = _fields((c_int64, "batch"), (c_int32, "head query slot"))
+
+
+class SlotSumJob(Structure):
+    _fields_ = _fields(
+        (Tensor, "dlogits dbias"),
+        (PairGrid, "owned summed"),
+        (c_int64, "threads terms"),
+        (c_int32, "splits"),
     )
 
 

@@ -21,6 +21,13 @@ DEVICE S saturate(Wide x) {
   return S(x);
 }
 
+template <class S>
+DEVICE S read_bias(const Tensor& bias, Coordinates at) {
+  const char* entry = bias.row(at.batch, at.head, at.query) + at.key * bias.dim_stride;
+  if (bias.dtype == kFloat64) return saturate<S>(load<double>(entry));
+  return read_float<S>(bias, entry);
+}
+
 // Applies a mask or a bias. A mask's lowest value hides a key, and a bias's does not.
 //
 // Reads only where the logit is not hidden yet. Hiding whatever is out of range first

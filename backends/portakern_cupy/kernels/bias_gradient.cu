@@ -35,8 +35,8 @@ struct Term {
   int batch, head, first_query, first_key;
 };
 
-// Finds a block's first term from `index` on that has a key in range. All lanes call
-// it.
+// Finds a block's first term from `index` on that has a key in range, and that the
+// mask does not hide. All lanes call it.
 template <class Tiles>
 DEVICE Term find_term(const BiasGradientJob& job, const TileGrid& own, int64 index) {
   for (; index < job.terms; index += job.splits) {
@@ -45,9 +45,13 @@ DEVICE Term find_term(const BiasGradientJob& job, const TileGrid& own, int64 ind
     const int query = (own.query_tile + at.query_tile) * Tiles::kRows;
     const int key = (own.key_tile + at.key_tile) * Tiles::kStep;
     const Span queries = {query, min(query + Tiles::kRows, job.inputs.shape.q_len)};
-    const KeyRange& range = job.inputs.scoring.keys;
-    if (!range.queries_seeing(batch, {key, key + Tiles::kStep}, queries).empty())
-      return {index, batch, own.head + at.head, query, key};
+    const Span keys = {key, min(key + Tiles::kStep, job.inputs.shape.kv_len)};
+    const Scoring& scoring = job.inputs.scoring;
+    if (scoring.keys.queries_seeing(batch, keys, queries).empty()) continue;
+    const int head = own.head + at.head, kv_head = head / job.inputs.shape.group;
+    const int live =
+        CellWalk<kQueryRows>().skip(scoring.mask_cells, batch, kv_head, queries, keys);
+    if (live < keys.stop) return {index, batch, head, query, key};
   }
   return {index};
 }

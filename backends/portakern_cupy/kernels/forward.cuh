@@ -73,9 +73,9 @@ DEVICE void write_results(const ForwardJob& job, const Destination<QueryRows>& t
   store_fragment<Tiles>(sums, to);
 }
 
-// `keys` gives the range to loop over (span), the addresses of k and v (rows) or, for a
-// cache, their numbers (key_in), and turns q . k into logits (score, pending_scale). If
-// kMayDrop, it applies dropout too.
+// `keys` gives the range to loop over (span, skip), the addresses of k and v (rows) or,
+// for a cache, their numbers (key_in), and turns q . k into logits (score,
+// pending_scale). If kMayDrop, it applies dropout too.
 template <class Tiles, class Keys, Access kAccess>
 DEVICE void attend(const ForwardJob& job, const Cache& cache, const ForwardBlock& block,
                    const QueryRows& queries, const Keys& keys,
@@ -83,7 +83,8 @@ DEVICE void attend(const ForwardJob& job, const Cache& cache, const ForwardBlock
   using S = Acc<typename Tiles::Element>;
   constexpr int kThreads = Tiles::kThreads, kStep = Tiles::kStep;
   const Shape& shape = job.shape;
-  const Span span = part_of(keys.span(), block.split, block.splits, kStep);
+  const Span part = part_of(keys.span(), block.split, block.splits, kStep);
+  const Span span = {keys.skip(part), part.stop};
   const StreamSource source = {job.k,       job.v,         cache,       shape,
                                block.batch, block.kv_head, block.slice, span};
   KeyStream<Tiles, Keys, kAccess> stream(source, keys, shared.stream);
@@ -104,7 +105,7 @@ DEVICE void attend(const ForwardJob& job, const Cache& cache, const ForwardBlock
   const bool has_rows = kAccess == kDirect || Tiles::kWarps == 1 ||
                         __any_sync(kAllLanes, queries.has(sums.row(0)));
   LongSum<Tiles> long_sum;
-  for (int first = span.start; first < span.stop; first += kStep) {
+  for (int first = span.start; first < span.stop; first = stream.following()) {
     stream.prefetch(first);
     Fragment<S, Tiles::kWarpRows, kStep> logits;
     if (has_rows) add_row_products(logits, q, stream.k());

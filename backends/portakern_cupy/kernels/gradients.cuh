@@ -11,6 +11,36 @@ struct BackwardInputs {
   Shape shape;
 };
 
+struct BackwardJob {
+  BackwardInputs inputs;
+  Tensor lse;
+  Tensor spans;  // from find_query_spans, if there are range arrays
+  Tensor dq, dk, dv;
+  int row_tiles;
+  int slices;  // blocks that share the gradients' columns
+  int splits;  // blocks that share a group's heads, with a batch row of dk and dv each
+};
+
+// The columns of a gradient that a block owns, and of the tiles it needs for them.
+template <class Tiles, int kTileWidth>
+struct Slice {
+  static constexpr int kWidth = kTileWidth / Tiles::kCuts;
+  int index;
+
+  DEVICE int first() const { return index * kWidth; }
+  DEVICE int first_of_tile() const {
+    return Tiles::kWide ? index / Tiles::kCuts * kTileWidth : 0;
+  }
+  DEVICE int first_in_tile() const { return index % Tiles::kCuts * kWidth; }
+};
+
+// A row with no visible logit gets zeros, even if 0 * NaN has reached its sums.
+template <class Sums, class S>
+DEVICE void finish_gradient(Sums& sums, S scale, unsigned live_rows) {
+  live_rows = or_lanes(live_rows, kQuad);
+  sums.for_each([&](int r, int, S& x) { x = live_rows >> r & 1 ? x * scale : 0; });
+}
+
 // If a query may be refined, takes the shifts from the logits. Returns the scale that
 // they still need. A shift of zero changes no bit of the weights.
 template <class Logits, class S, class ShiftAt>

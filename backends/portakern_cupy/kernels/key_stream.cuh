@@ -25,7 +25,8 @@ template <class Tiles>
 using ValueTile = Tile<typename Tiles::Element, Tiles::kStep, Tiles::kValueWidth>;
 
 // All threads call start(), and for the tile from each `first` on, prefetch(first) and
-// then advance(first). Between those two, the other members describe that tile.
+// then advance(first). Between those two, the other members describe that tile. The
+// next one starts at following().
 template <class Tiles, class Keys>
 class DirectStream {
  public:
@@ -41,7 +42,11 @@ class DirectStream {
     fetch(source_.span.start, 0);
     await_tiles();
   }
-  DEVICE void prefetch(int first) { fetch(first + Tiles::kStep, stage_ ^ 1); }
+  DEVICE void prefetch(int first) {
+    following_ = keys_.skip({first + Tiles::kStep, source_.span.stop});
+    fetch(following_, stage_ ^ 1);
+  }
+  DEVICE int following() const { return following_; }
   DEVICE void advance(int) {
     await_tiles();
     stage_ ^= 1;
@@ -66,7 +71,7 @@ class DirectStream {
   const StreamSource& source_;
   const Keys& keys_;
   Shared& shared_;
-  int stage_ = 0;
+  int stage_ = 0, following_;
 };
 
 // Values, with the scale of each row.
@@ -123,12 +128,15 @@ class CacheStream {
   DEVICE void start() {
     locate(source_.span.start, 1);
     __syncthreads();
-    prefetch(source_.span.start - kStep);
-    advance(source_.span.start - kStep);
+    prefetch(0);
+    advance(0);
   }
 
-  DEVICE void prefetch(int first) {
-    if (first + kStep >= source_.span.stop) return;
+  DEVICE int following() const { return following_; }
+
+  DEVICE void prefetch(int) {
+    following_ = last_located_;
+    if (following_ >= source_.span.stop) return;
     const PlacedRows rows = {places(1), source_.kv_head};
     if constexpr (kAccess == kScaled) {
       source_.fetch<kThreads>(shared_.k_bytes, shared_.v_bytes, rows);
@@ -137,8 +145,9 @@ class CacheStream {
     }
   }
 
-  DEVICE void advance(int first) {
-    if (first + kStep >= source_.span.stop) return await_tiles();
+  DEVICE void advance(int) {
+    if (following_ >= source_.span.stop) return await_tiles();
+    const int later = keys_.skip({following_ + kStep, source_.span.stop});
     if constexpr (kAccess == kScaled) {
       // These loads and the table's are all in flight beside the copies.
       S k_factors[kThreadKeys], v_scales[kThreadKeys];
@@ -147,7 +156,7 @@ class CacheStream {
         k_factors[i] = cache.key_factor<kAccess, S>(places(1)[r], source_.kv_head);
         v_scales[i] = cache.v_scale.at<S>(places(1)[r], source_.kv_head);
       });
-      locate(first + 2 * kStep, 2);
+      locate(later, 2);
       await_tiles();
       for_own_keys([&](int i, int r) {
         shared_.k_factors[r] = k_factors[i], shared_.v.scales[r] = v_scales[i];
@@ -156,7 +165,7 @@ class CacheStream {
       shared_.v_bytes.template decode<kThreads>(shared_.v, source_.v.dtype);
       __syncthreads();
     } else {
-      locate(first + 2 * kStep, 2);
+      locate(later, 2);
       await_tiles();
     }
     ++turn_;
@@ -206,8 +215,9 @@ class CacheStream {
     }
   }
 
-  DEVICE void locate(int first, int ahead) const {
+  DEVICE void locate(int first, int ahead) {
     static_assert(Tiles::kWarps <= 4);
+    last_located_ = first;
     bool absent = false;
     for_own_keys([&](int, int r) {
       const int64 key = first + r < source_.span.stop ? keys_.key_in(first + r) : -1;
@@ -222,7 +232,7 @@ class CacheStream {
   const StreamSource& source_;
   const Keys& keys_;
   Shared& shared_;
-  int turn_ = -1;
+  int turn_ = -1, following_, last_located_;
 };
 
 template <class Tiles, class Keys, Access kAccess>

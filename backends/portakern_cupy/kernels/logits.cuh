@@ -7,7 +7,7 @@
 // before it too, and the host picks the first that will do; see tiling.py.
 enum Variant {
   kPlain,     // an ordinary positive scale, and key ranges
-  kModified,  // any scale, a cap and a mask
+  kModified,  // any scale, a cap and a mask, or a bias for each slot
   kTraining,  // a bias, ALiBi and dropout
 };
 

@@ -24,6 +24,8 @@ struct TokenRows {
   int batch, head;
   Span tokens;
 
+  DEVICE int head_at(int) const { return head; }
+  DEVICE int token_at(int r) const { return tokens.start + r; }
   DEVICE Row operator()(const Tensor& tensor, int r) const {
     return {tensor.row(batch, head, tokens.start) + r * tensor.seq_stride,
             r < tokens.stop - tokens.start};
@@ -72,6 +74,18 @@ class RangedKeys {
   }
   DEVICE int key_in(int position) const { return position; }
 
+  // Where the first tile of `keys` starts that the mask does not hide: past them, if
+  // there is none. All lanes call it.
+  DEVICE int skip(Span keys) const {
+    if constexpr (kVariant != kPlain) {
+      const int rows = min(Tiles::kRows, queries_.rows.stop - queries_.rows.start);
+      const Span tokens = {queries_.token(0), queries_.token(rows - 1) + 1};
+      keys.start =
+          cells_.skip(scoring_.mask_cells, queries_.batch, queries_.kv_head, tokens, keys);
+    }
+    return keys.start;
+  }
+
   // Whether some logit in the tile of keys from `first` on may be hidden.
   DEVICE bool is_edge(int first) const {
     return scoring_.has_pairs<kVariant>() ||
@@ -91,14 +105,16 @@ class RangedKeys {
     return {scoring_.dropout, coordinates(first, NoHoles())};
   }
 
- private:
-  template <class Holes>
-  DEVICE auto coordinates(int first, Holes holes) const {
-    return [this, first, holes](int r, int c) -> Coordinates {
+ protected:
+  // A tile that must end before its rows' ranges do gives its `stop`.
+  template <class Holes, class... Stop>
+  DEVICE auto coordinates(int first, Holes holes, Stop... stop) const {
+    return [this, first, holes, stop...](int r, int c) -> Coordinates {
       const int lane_first = first + Logits::column(0);
       const int row = Logits::row(r), offset = Logits::column_offset(c);
       // Shifting the range once for each row leaves a constant to compare with.
-      const Span keys = shared_.keys_of_row[row];
+      Span keys = shared_.keys_of_row[row];
+      ((keys.stop = min(keys.stop, stop)), ...);
       const Span offsets = {keys.start - lane_first, keys.stop - lane_first};
       const bool in_range = offsets.has(offset) && !holes.has(Logits::column(c));
       return {queries_.batch, queries_.head(row), queries_.token(row),
@@ -110,4 +126,5 @@ class RangedKeys {
   const QueryRows& queries_;
   Shared& shared_;
   Span seen_by_some_, seen_by_all_;
+  mutable CellWalk<kQueryRows> cells_;
 };

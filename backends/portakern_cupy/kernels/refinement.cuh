@@ -15,6 +15,19 @@ DEVICE bool is_coarse(S lse) {
   return fabs(lse) > S(kCoarse) && fabs(lse) < infinity<S>();
 }
 
+template <class S>
+struct Refined {
+  S lse, shift;
+  bool agrees;  // with the given lse, which otherwise stands
+};
+
+template <class S>
+DEVICE Refined<S> refine_lse(S given, S row_max, S row_sum) {
+  const S log_sum = log(row_sum), gap = fabs(row_max + log_sum - given);
+  const bool agrees = is_coarse(given) && gap <= fabs(given) * S(kAgreement<S>);
+  return {agrees ? log_sum : given, agrees ? row_max : 0, agrees};
+}
+
 // The numbers of the dq kernel's queries, in shared memory. All threads call each
 // function, with a barrier after `fetch` and `refine`, and between two `add`s.
 template <class Tiles>
@@ -83,10 +96,9 @@ class ResidentStats {
     for (int r = 0; r < Logits::kLaneRows && lane_id() % kQuad == 0; ++r) {
       const int row = Logits::row(r);
       const S given = queries.has(row) ? load<S>(queries(lse, row).address) : 0;
-      const S row_max = of(r).lse, log_sum = log(S(of(r).row_sum));
-      const S gap = fabs(row_max + log_sum - given);
-      const bool agrees = is_coarse(given) && gap <= fabs(given) * S(kAgreement<S>);
-      of(r).lse = agrees ? log_sum : given, of(r).shift = agrees ? row_max : 0;
+      const auto [log_sum, row_max, agrees] =
+          refine_lse(given, of(r).lse, S(of(r).row_sum));
+      of(r).lse = log_sum, of(r).shift = row_max;
       if (!agrees || !tells) continue;
       reinterpret_cast<RowStats<S>*>(queries(in.row_stats, row).address)->lse = log_sum;
       store(queries(in.refinement.shifts, row).address, row_max);

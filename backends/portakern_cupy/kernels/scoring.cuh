@@ -3,6 +3,7 @@
 
 #include "addends.cuh"
 #include "dropout.cuh"
+#include "mask_cells.cuh"
 
 struct Scoring {
   Tensor mask;
@@ -11,6 +12,7 @@ struct Scoring {
   Tensor bias;
   Alibi alibi;
   Dropout dropout;
+  Tensor mask_cells;  // if tiles are to be skipped
 
   // Whether an array may hide any key from any query.
   template <Variant kVariant>
@@ -36,7 +38,15 @@ DEVICE void scale_and_cap(Logits& logits, const Scoring& scoring,
   });
 }
 
-// Turns a tile of q . k into logits. Every attention kernel scores through this.
+template <class Logits, class CoordinatesAt>
+DEVICE void hide_out_of_range(Logits& logits, CoordinatesAt coordinates) {
+  using S = typename Logits::Element;
+  logits.for_each([&](int r, int c, S& x) {
+    if (!coordinates(r, c).in_range) x = -infinity<S>();
+  });
+}
+
+// Turns a tile of q . k into logits. Every dense attention kernel scores through this.
 //
 // coordinates(r, c) says which logit logits.at[r][c] is. `edge` may be false only if
 // all are in range and there is no mask or bias. on_derivative(r, c, derivative) is
@@ -52,9 +62,7 @@ DEVICE void score(Logits& logits, const Scoring& scoring, CoordinatesAt coordina
   using S = typename Logits::Element;
   if constexpr (kVariant != kPlain) scale_and_cap(logits, scoring, on_derivative);
   if (edge) {
-    logits.for_each([&](int r, int c, S& x) {
-      if (!coordinates(r, c).in_range) x = -infinity<S>();
-    });
+    hide_out_of_range(logits, coordinates);
     if constexpr (kVariant != kPlain) {
       // One copy of the code for each dtype serves both arrays.
 #pragma unroll 1
@@ -70,6 +78,17 @@ DEVICE void score(Logits& logits, const Scoring& scoring, CoordinatesAt coordina
     if (scoring.alibi.slopes.data)
       subtract_distances<kRows>(logits, scoring.alibi, scoring.keys, coordinates);
   }
+}
+
+// The same for sparse attention, which has no cap or mask, and adds its own bias.
+template <Variant kVariant, class Logits, class CoordinatesAt>
+DEVICE void score_listed(Logits& logits, const Scoring& scoring,
+                         CoordinatesAt coordinates, bool edge) {
+  using S = typename Logits::Element;
+  if constexpr (kVariant != kPlain) {
+    logits.for_each([&](int, int, S& x) { x = rounded_product(x, S(scoring.scale)); });
+  }
+  if (edge) hide_out_of_range(logits, coordinates);
 }
 
 // The factor that the results of `score` still need.

@@ -8,6 +8,20 @@
 template <class S>
 struct alignas(2 * sizeof(S)) PartialSoftmax {
   S row_max, row_sum;  // the sum of exp(logit - row_max)
+
+  // Moves row_max up, and returns what earlier weights must be multiplied by.
+  DEVICE S raise(S logit) {
+    const S correction = natural_exp(row_max - logit);
+    row_max = logit, row_sum *= correction;
+    return correction;
+  }
+
+  // Takes in a logit that is no higher than row_max, and returns its weight.
+  DEVICE S add(S logit) {
+    const S weight = natural_exp(logit - row_max);
+    row_sum += weight;
+    return weight;
+  }
 };
 
 // Divides a row of the result by its softmax's denominator, and finds its lse.

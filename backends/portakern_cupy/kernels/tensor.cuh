@@ -128,6 +128,13 @@ DEVICE S read_float(const Tensor& tensor, const char* address) {
   return value;
 }
 
+template <class S>
+DEVICE void write_float(const Tensor& tensor, char* address, S value) {
+  with_float_type(tensor.dtype, [&](auto stored) {
+    store(address, convert<decltype(stored)>(value));
+  });
+}
+
 // Reads a row from `column`, a multiple of kLength. Columns from `dim` on are zeros.
 template <class T, int kLength>
 DEVICE Run<T, kLength> read_stored_run(const Tensor& tensor, const char* row,

@@ -6,6 +6,7 @@ from portakern._contract.calls import AttentionCall, Results
 from portakern._contract.key_range import band_of
 from portakern_cupy.jobs import AttentionJob
 from portakern_cupy.launch.forward import ForwardPass
+from portakern_cupy.launch.mask_cells import find_live_cells
 from portakern_cupy.launch.operands import prepare_cache, prepare_scoring, sizes_of
 from portakern_cupy.launch.packing import is_packed
 from portakern_cupy.launch.tiling import (
@@ -42,6 +43,8 @@ def prepare_attention(hardware: Hardware, form: AttentionCall) -> Enqueue:
         band = band_of(call)
         start, stop = band.span(0, sizes.q_len)
         rest = scoring(call.scoring, band), stored(call.kv)
+        mask, kv_len = rest[0].mask, call.kv.kv_len
+        rest[0].mask_cells = find_live_cells(queue, mask, sizes, kv_len, band)
         packed = is_packed(rest[0].keys)
         return forward_pass(variant_of(call.scoring), packed).enqueue(
             queue, call, min(stop - start, band.width), *rest, packed=packed

@@ -8,6 +8,7 @@ from portakern._contract.dtypes import acc_dtype
 from portakern._contract.fields import destinations
 from portakern._contract.key_range import band_of
 from portakern_cupy.jobs import (
+    ABSENT,
     BackwardInputs,
     BackwardJob,
     DeltaJob,
@@ -16,6 +17,7 @@ from portakern_cupy.jobs import (
     Tensor,
 )
 from portakern_cupy.launch.bias_gradient import prepare_bias_gradient
+from portakern_cupy.launch.mask_cells import find_live_cells
 from portakern_cupy.launch.operands import (
     Sizes,
     has_range_arrays,
@@ -26,6 +28,7 @@ from portakern_cupy.launch.operands import (
 from portakern_cupy.launch.sums import add_splits
 from portakern_cupy.launch.tiling import (
     TiledKernel,
+    Tiling,
     Variant,
     choose_kernel,
     count_splits,
@@ -42,10 +45,7 @@ _FIND_SPANS = Kernel("backward_helpers.cu", "find_query_spans")
 
 
 def prepare_backward(hardware: Hardware, form: BackwardCall) -> Enqueue:
-    sizes, scoring = sizes_of(form), prepare_scoring(form)
-    q, k, v, dout = map(prepare_tensor, (form.q, form.kv.k, form.kv.v, form.dout))
-    dq, dk, dv = map(prepare_tensor, form.results[:3])
-    lse = prepare_tensor(form.lse, "bhs")
+    sizes, start = sizes_of(form), prepare_start(form)
     element = tile_element(hardware, form.q, form.kv.k, form.dout)
     dims = sizes.head_dim, sizes.value_dim
 
@@ -55,30 +55,59 @@ def prepare_backward(hardware: Hardware, form: BackwardCall) -> Enqueue:
 
     problems = sizes.batch * sizes.kv_heads
     query_rows = row_limit(hardware, problems, sizes.q_len * sizes.group)
-    find_row_stats = _prepare_row_stats(form)
     find_dk_and_dv = _prepare_dk_and_dv(form, sizes)
     find_dbias = prepare_bias_gradient(hardware, form, element) if form.addend else None
 
     def enqueue(queue: LaunchQueue, call: BackwardCall) -> Results:
         kv_len, variant = call.kv.kv_len, variant_of(call.scoring)
-        inputs = BackwardInputs(
-            *(q(call.q), k(call.kv.k), v(call.kv.v), dout(call.dout)),
-            scoring=scoring(call.scoring, band_of(call)),
-            shape=sizes.shape(kv_len),
-        )
-        results = tuple(map(queue.allocate, call.results, destinations(call)))
-        job = BackwardJob(inputs, lse(call.lse), dq=dq(results[0]))
-        find_row_stats(queue, call, job)
+        results, job = start(queue, call)
         chosen = choose("attention_dq", query_rows, variant)
         _find_dq(queue, chosen, sizes, BackwardJob.from_buffer_copy(job))
         key_rows = row_limit(hardware, problems, kv_len)
-        chosen = choose("attention_dkdv", key_rows, variant)
-        find_dk_and_dv(queue, chosen, job, dk(results[1]), dv(results[2]))
+        find_dk_and_dv(queue, choose("attention_dkdv", key_rows, variant), job)
         if find_dbias is not None:
             find_dbias(queue, job.inputs, results[3])
         return results
 
     return enqueue
+
+
+def prepare_start(
+    form: BackwardCall,
+) -> Callable[[LaunchQueue, BackwardCall], tuple[Results, BackwardJob]]:
+    """Prepare to allocate the gradients, and fill in all of a job but its grid."""
+    sizes, scoring = sizes_of(form), prepare_scoring(form)
+    q, k, v, dout = map(prepare_tensor, (form.q, form.kv.k, form.kv.v, form.dout))
+    dq, dk, dv = map(prepare_tensor, form.results[:3])
+    lse, find_row_stats = prepare_tensor(form.lse, "bhs"), _prepare_row_stats(form)
+
+    def start(queue: LaunchQueue, call: BackwardCall) -> tuple[Results, BackwardJob]:
+        kv_len, band = call.kv.kv_len, band_of(call)
+        shape, scores = sizes.shape(kv_len), scoring(call.scoring, band)
+        scores.mask_cells = find_live_cells(queue, scores.mask, sizes, kv_len, band)
+        inputs = BackwardInputs(
+            *(q(call.q), k(call.kv.k), v(call.kv.v), dout(call.dout)),
+            scoring=scores,
+            shape=shape,
+        )
+        results = tuple(map(queue.allocate, call.results, destinations(call)))
+        gradients = dq(results[0]), dk(results[1]), dv(results[2])
+        job = BackwardJob(inputs, lse(call.lse), ABSENT, *gradients)
+        find_row_stats(queue, call, job)
+        return results, job
+
+    return start
+
+
+def count_query_slices(sizes: Sizes, tiling: Tiling) -> int:
+    """Count the blocks that share the columns of dq."""
+    return ceil_div(sizes.head_dim, tiling.width // tiling.cuts)
+
+
+def count_key_slices(sizes: Sizes, tiling: Tiling) -> int:
+    """Count the blocks that share the columns of dk and dv."""
+    value_slices = ceil_div(sizes.value_dim, tiling.value_width // tiling.cuts)
+    return max(count_query_slices(sizes, tiling), value_slices)
 
 
 def _prepare_row_stats(
@@ -113,31 +142,22 @@ def _find_dq(
 ) -> None:
     tiling, kernel, _ = chosen
     job.row_tiles = ceil_div(sizes.q_len * sizes.group, tiling.rows)
-    job.slices = ceil_div(sizes.head_dim, tiling.width // tiling.cuts)
+    job.slices = count_query_slices(sizes, tiling)
     blocks = sizes.batch * sizes.kv_heads * job.row_tiles * job.slices
     queue.launch(kernel, blocks, tiling.threads, job)
 
 
 def _prepare_dk_and_dv(
     form: BackwardCall, sizes: Sizes
-) -> Callable[[LaunchQueue, TiledKernel, BackwardJob, Tensor, Tensor], None]:
+) -> Callable[[LaunchQueue, TiledKernel, BackwardJob], None]:
     batch, kv_heads, group, q_len, head_dim, value_dim = sizes
     dtype, needs_spans = acc_dtype(form.q), has_range_arrays(form.scoring.keys)
     divisors = [n for n in range(2, _MOST_SPLITS + 1) if group % n == 0]
 
-    def find(
-        queue: LaunchQueue,
-        chosen: TiledKernel,
-        job: BackwardJob,
-        dk: Tensor,
-        dv: Tensor,
-    ) -> None:
+    def find(queue: LaunchQueue, chosen: TiledKernel, job: BackwardJob) -> None:
         (tiling, kernel, wave_blocks), kv_len = chosen, job.inputs.shape.kv_len
         job.row_tiles = tiles = ceil_div(kv_len, tiling.rows)
-        job.slices = max(
-            ceil_div(head_dim, tiling.width // tiling.cuts),
-            ceil_div(value_dim, tiling.value_width // tiling.cuts),
-        )
+        job.slices = count_key_slices(sizes, tiling)
         if needs_spans:
             job.spans = queue.workspace((batch, 1, tiles), 1, "int64")
             keys = job.inputs.scoring.keys
@@ -147,9 +167,9 @@ def _prepare_dk_and_dv(
         blocks = batch * kv_heads * tiles * job.slices
         job.splits = splits = count_splits(blocks, wave_blocks, divisors)
         if splits == 1:
-            job.dk, job.dv = dk, dv
             queue.launch(kernel, blocks, tiling.threads, job)
             return
+        dk, dv = map(Tensor.from_buffer_copy, (job.dk, job.dv))
         rows = batch * splits, kv_heads, kv_len
         job.dk, job.dv = (
             queue.workspace(rows, n, dtype) for n in (head_dim, value_dim)

@@ -4,7 +4,7 @@ from ctypes import Structure
 from functools import lru_cache
 
 from portakern._contract.calls import AttentionCall, Results
-from portakern_cupy.jobs import ABSENT, ForwardJob, MergeJob
+from portakern_cupy.jobs import ABSENT, ForwardJob, MergeJob, Tensor
 from portakern_cupy.launch.operands import prepare_tensor, sizes_of
 from portakern_cupy.launch.packing import plan_tiles
 from portakern_cupy.launch.tiling import TiledKernel, count_splits
@@ -15,6 +15,29 @@ _FEWEST_KEYS_IN_SPLIT = 128  # Below this, filling the pipeline and merging domi
 _MOST_SPLITS = 256
 _MERGE_COST_IN_KEYS = 1024  # for a row, estimated from instruction counts
 _MERGE_COLUMNS = 16  # for each warp
+
+
+class ForwardArrays:
+    """The arrays of a forward call, prepared for one form."""
+
+    def __init__(self, form: AttentionCall) -> None:
+        self._out_result, self._lse_result = out, lse = form.results
+        self._q, self._k, self._v = map(prepare_tensor, (form.q, form.kv.k, form.kv.v))
+        self._sinks = prepare_tensor(form.sinks, "h")
+        self._out = prepare_tensor(out)
+        self._lse = prepare_tensor(lse if form.return_lse else None, "bhs")
+
+    def place(
+        self, queue: LaunchQueue, call: AttentionCall
+    ) -> tuple[Results, tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """Allocate the results. Also describe q, k and v, and out, lse and sinks."""
+        out = queue.allocate(self._out_result, call.out)
+        lse = (
+            queue.allocate(self._lse_result, call.lse_out) if call.return_lse else None
+        )
+        inputs = self._q(call.q), self._k(call.kv.k), self._v(call.kv.v)
+        final = self._out(out), self._lse(lse), self._sinks(call.sinks)
+        return (out, lse), inputs, final
 
 
 class ForwardPass:
@@ -30,12 +53,8 @@ class ForwardPass:
         self._sizes = sizes = sizes_of(form)
         self._chosen, self._job_type = chosen, job_type
         self._threads = chosen.tiling.threads
-        self._out_result, self._lse_result = out, lse = form.results
-
-        self._q, self._k, self._v = map(prepare_tensor, (form.q, form.kv.k, form.kv.v))
-        self._sinks = prepare_tensor(form.sinks, "h")
-        self._out = prepare_tensor(out)
-        self._lse = prepare_tensor(lse if form.return_lse else None, "bhs")
+        self._out_result, self._lse_result = _, lse = form.results
+        self._arrays = ForwardArrays(form)
 
         slices = ceil_div(sizes.value_dim, chosen.tiling.value_width)
         self._grid = row_tiles, slices
@@ -52,12 +71,8 @@ class ForwardPass:
     ) -> Results:
         """Each query sees at most `keys` keys. `rest` follows ForwardJob in the job."""
         shape = self._sizes.shape(call.kv.kv_len)
-        out = queue.allocate(self._out_result, call.out)
-        lse = (
-            queue.allocate(self._lse_result, call.lse_out) if call.return_lse else None
-        )
-        inputs = self._q(call.q), self._k(call.kv.k), self._v(call.kv.v)
-        written = final = self._out(out), self._lse(lse), self._sinks(call.sinks)
+        results, inputs, final = self._arrays.place(queue, call)
+        written = final
 
         batch, heads, q_len, value_dim = self._out_result.shape
         splits = count_key_splits(
@@ -84,7 +99,7 @@ class ForwardPass:
             counts = warps, heads, q_len, value_dim, splits
             job = MergeJob(*written[:2], *final, plans, *counts)
             queue.launch_threads(self._merge, warps * WARP, job)
-        return out, lse
+        return results
 
 
 @lru_cache(maxsize=1024)

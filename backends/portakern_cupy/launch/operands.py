@@ -98,6 +98,14 @@ def prepare_tensor(spec: Spec | Result | None, axes: str = "bhsd") -> Describe:
     return describe
 
 
+def broadcast(tensor: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
+    """Let any index reach the one element of each axis of size 1."""
+    strides = tensor.batch_stride, tensor.head_stride, tensor.seq_stride
+    pairs = zip((*strides, tensor.dim_stride), shape, strict=True)
+    kept = (stride if size > 1 else 0 for stride, size in pairs)
+    return Tensor(tensor.data, *kept, tensor.dtype, tensor.vectors)
+
+
 def prepare_cache(form: calls.KeyValues) -> Callable[[calls.KeyValues], Cache]:
     if not form.is_cache:
         nothing = Cache()

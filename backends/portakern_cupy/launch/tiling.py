@@ -24,6 +24,8 @@ _KERNELS: dict[str, tuple[str, Pass]] = {
     "sparse_attention": ("sparse.cu", "forward"),
     "attention_dq": ("backward.cu", "dq"),
     "attention_dkdv": ("backward.cu", "dkdv"),
+    "sparse_dq": ("sparse_backward.cu", "dq"),
+    "sparse_dkdv": ("sparse_backward.cu", "dkdv"),
     "attention_dbias": ("bias_gradient.cu", "dbias"),
     "indexer_scores": ("indexer.cu", "indexer"),
 }
@@ -52,6 +54,8 @@ _NARROW_TILES = ((2, 16, 16), (1, 16, 16))
 # Decode has rows for one warp. A few such blocks together keep the memory busy.
 _DECODE_TILES = ((1, 16, 64), (1, 16, 32), (1, 16, 16))
 _DECODE_BLOCKS = 4
+# A list may have rows for only one warp or two, in either pass, and so may a block.
+_TWO_WARP_TILES = ((2, 16, 64), (2, 16, 32), (2, 16, 16))
 
 _GOOD_ENOUGH = 1.25  # Waves are four fifths full.
 
@@ -71,6 +75,13 @@ class Access(Enum):
     PACKED = "kPacked"
     PAGED = "kPaged"
     SCALED = "kScaled"
+
+
+class Walk(Enum):
+    """How a sparse kernel goes through a list: ``Walk`` in listed_keys.cuh."""
+
+    GATHERED = "kGathered"
+    BLOCKED = "kBlocked"
 
 
 class Tiling(NamedTuple):
@@ -147,26 +158,34 @@ def choose_kernel(
     most_rows: int,
     variant: Variant | None = None,
     access: Access = Access.DIRECT,
+    walk: Walk | None = None,
+    grain: int | None = None,
 ) -> TiledKernel:
-    """Instantiate a tiled kernel for heads of ``(head_dim, value_dim)``."""
-    file, kind = _KERNELS[function]
+    """Instantiate a tiled kernel for heads of ``(head_dim, value_dim)``.
+
+    Its step divides `grain`, if there is one.
+    """
+    (file, kind), sparse = _KERNELS[function], function.startswith("sparse")
     if variant is Variant.TRAINING:  # Dropout deals its bits to 16 rows of a warp.
         most_rows = min(most_rows, 64)
-    for tiling, blocks in _candidates(kind, element, dims, most_rows):
-        size = _shared_bytes(kind, tiling, access)
+    for tiling, blocks in _candidates(kind, element, dims, most_rows, sparse):
+        if grain and grain % tiling.step:
+            continue
+        size = _shared_bytes(kind, tiling, access, sparse)
         resident = hardware.processor_shared_bytes // (size + _RESERVED_BYTES)
         spare = _spare_registers(kind, tiling, variant)
         if access in (Access.PAGED, Access.SCALED):
             spare -= _PLACE_REGISTERS
         if access is Access.SCALED:  # Each of a lane's columns has two scales.
             spare -= tiling.step // 2
-        if function == "sparse_attention":
+        if sparse:
             spare -= _GATHER_REGISTERS
         if spare < 0 or resident < blocks or size > hardware.block_shared_bytes:
             continue
         tiling = tiling._replace(hold=_can_hold(kind, tiling, spare))
         arguments = ", ".join(str(x).lower() for x in (*tiling, size))
         flag = "" if variant is None else f", {variant.value}"
+        flag += "" if walk is None else f", {walk.value}"
         flag += "" if access is Access.DIRECT else f", {access.value}"
         kernel = Kernel(file, f"{function}<Tiling<{arguments}>{flag}>", size)
         # Even at 255 registers a thread, a multiprocessor holds eight warps.
@@ -198,11 +217,16 @@ def count_splits(
 
 
 def _candidates(
-    kind: Pass, element: str, dims: tuple[int, int], most_rows: int
+    kind: Pass, element: str, dims: tuple[int, int], most_rows: int, sparse: bool
 ) -> Iterator[tuple[Tiling, int]]:
     """Yield tilings, best first, with the blocks a multiprocessor should hold."""
-    if kind == "forward" and most_rows == 16:
-        rounds = [(_DECODE_TILES, _DECODE_BLOCKS), (_DECODE_TILES[-1:], 1)]
+    tiles: tuple[tuple[int, int, int], ...]
+    if (kind == "forward" or sparse) and most_rows == 16:
+        # In the dk kernel, each streamed row needs a thread.
+        tiles = _DECODE_TILES[1:] if kind == "dkdv" else _DECODE_TILES
+        rounds = [(tiles, _DECODE_BLOCKS), (_DECODE_TILES[-1:], 1)]
+    elif most_rows == 32:
+        rounds = [(_TWO_WARP_TILES, _DECODE_BLOCKS), (_NARROW_TILES, 1)]
     else:
         tiles = tuple(x for x in _TILES if x[0] * x[1] <= max(most_rows, 64))
         if _ITEM_BYTES[element] == 2:  # These do too little between two barriers.
@@ -240,7 +264,7 @@ def _round_up(dim: int) -> int:
     return next((width for width in _WIDTHS if width >= dim), ceil_div(dim, 64) * 64)
 
 
-def _shared_bytes(kind: Pass, tiling: Tiling, access: Access) -> int:
+def _shared_bytes(kind: Pass, tiling: Tiling, access: Access, sparse: bool) -> int:
     """Bound a kernel's shared memory. The kernel fails to compile if it is more."""
     item = _ITEM_BYTES[tiling.element]
     acc_item = max(item, 4)
@@ -263,6 +287,8 @@ def _shared_bytes(kind: Pass, tiling: Tiling, access: Access) -> int:
             size += step * (k_bytes + v_bytes + 2 * acc_item - q_row - v_row)
         else:
             size += rows * k_bytes
+    if sparse and kind == "dkdv":  # three tiles of located queries
+        size += 3 * step * (8 + acc_item)
     if tiling.wide:
         size += (rows + step) * (_OVERFLOW_WIDTH * item + 16)
     staging = 8 * tiling.warps * (max(tiling.width, tiling.value_width) + 8) * acc_item

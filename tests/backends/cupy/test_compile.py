@@ -13,7 +13,15 @@ import portakern as pk
 from portakern._contract import lse
 from portakern._contract.key_range import FAR, Band
 from portakern_cupy import jobs
-from portakern_cupy.launch import indexer, packing, rope, tiling
+from portakern_cupy.launch import (
+    indexer,
+    listings,
+    lists,
+    mask_cells,
+    packing,
+    rope,
+    tiling,
+)
 from portakern_cupy.runtime import source
 from tests.backends.cupy import toolkit
 from tests.backends.cupy.emulator import GPUS, emulate
@@ -42,7 +50,7 @@ def masked_training(new, dim, dtype):
 def learnt_bias(new, dim, dtype):
     """Its kernels hold the code for masks, ALiBi and dropout too."""
     bias, stops = new((2048, 128), dtype), new((2, 2048), np.int32)
-    options = {"bias": bias, "key_range": (0, stops)}
+    options = {"bias": bias, "mask": bias, "key_range": (0, stops)}
     q, k, (out, lse) = prefill(new, dim, dtype, 128, **options)
     pk.attention_backward(
         out, q, k, k, out, lse, return_dbias=True, backend="cupy", **options
@@ -58,6 +66,27 @@ def selection(new, dim, dtype):
     q, k = new((1, 16, 256, dim), dtype), new((1, 1, 8192, dim), dtype)
     indices = pk.lightning_indexer(q, k, q[..., 0], 2048, backend="cupy")
     pk.sparse_attention(q, k, k, indices, backend="cupy")
+
+
+def sparse_training(new, dim, dtype, indices, group=1, **options):
+    q, k = new((2, 4 * group, 2048, dim), dtype), new((2, 4, 2048, dim), dtype)
+    inputs, options["backend"] = (q, k, k, new(indices, np.int32)), "cupy"
+    saved = pk.sparse_attention(*inputs, return_lse=True, **options)
+    options["return_dbias"] = "bias" in options
+    pk.sparse_attention_backward(q, *inputs, *saved, **options)
+
+
+def neighbors(new, dim, dtype):
+    """One kernel for each pass serves every head size, and all dtypes but float64."""
+    sparse_training(new, dim, dtype, (2048, 49), bias=new((4, 1, 49), dtype))
+
+
+def blocks(new, dim, dtype):
+    sparse_training(new, dim, dtype, (16, 4), block_size=(128, 128), causal=True)
+
+
+def biased_groups(new, dim, dtype):
+    sparse_training(new, dim, dtype, (2048, 64), 16, bias=new((64,), dtype))
 
 
 def serving(new, dim, dtype, stored=None, q_len=2048):
@@ -94,6 +123,7 @@ COMMON = [
     *((use, 128, BFLOAT16) for use in (training, decode, selection, rotation)),
     *((use, 64, np.float16) for use in (training, decode, selection)),
     (masked_training, 128, np.float16),
+    (neighbors, 64, np.float16),
 ]
 CASES = [
     *((gpu, *case) for gpu in ("H100", "A100") for case in COMMON),
@@ -101,6 +131,8 @@ CASES = [
     ("A100", serving, 128, BFLOAT16),
     ("H100", packed_prompts, 128, BFLOAT16),
     ("T4", float8_steps, 32, BFLOAT16),
+    ("H100", blocks, 128, BFLOAT16),
+    ("A100", biased_groups, 64, np.float16),
     ("H100", learnt_bias, 128, BFLOAT16),
     ("A100", learnt_bias, 64, np.float16),
     ("H100", training, 128, np.float32),
@@ -109,6 +141,7 @@ CASES = [
     ("H100", prefill, 1024, BFLOAT16),
     ("L4", prefill, 256, np.float16),
     *(("T4", use, 64, BFLOAT16) for use in (learnt_bias, selection, rotation)),
+    *(("T4", use, 32, BFLOAT16) for use in (neighbors, blocks)),
     ("T4", decode, 128, np.float64),
 ]
 
@@ -205,6 +238,10 @@ def claims_of_the_host():
     yield f"kRoundKeys == {indexer._ROUND_KEYS}"
     yield f"sizeof(TilePlan) == {4 * packing._HEADER}"
     yield f"kBatchHeads == {rope._BATCH_HEADS}"
+    yield f"kCell == {mask_cells.CELL}"
+    yield f"kTeamColumns == {lists.TEAM_COLUMNS}"
+    yield f"kSortSegment == {listings.SORT_SEGMENT}"
+    yield f"kMostBins == {listings.MOST_BINS}"
 
 
 def test_a_key_range_ends_with_the_fields_of_a_band():

@@ -34,6 +34,8 @@ inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 inline double rsqrt(double x) { return 1 / std::sqrt(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline float __uint_as_float(unsigned bits) {
   float x;
@@ -82,12 +84,26 @@ inline bool any_lane(int line, unsigned mask, bool value) {
   return operands.value;
 }
 
+inline unsigned lanes_alike(int line, unsigned mask, int value) {
+  require_whole_warp(mask);
+  Match operands = {value, 0};
+  meet_warp(match_any, line, &operands);
+  return operands.lanes;
+}
+
+inline unsigned ballot(int line, unsigned mask, bool value) {
+  const unsigned alike = lanes_alike(line, mask, value);
+  return value ? alike : ~alike;
+}
+
 }  // namespace simt
 
 // Macros, so that threads waiting on different lines can be told apart.
 #define __syncthreads() simt::meet_block(__LINE__)
 #define __syncwarp() simt::meet_warp(nullptr, __LINE__, nullptr)
 #define __any_sync(...) simt::any_lane(__LINE__, __VA_ARGS__)
+#define __ballot_sync(...) simt::ballot(__LINE__, __VA_ARGS__)
+#define __match_any_sync(...) simt::lanes_alike(__LINE__, __VA_ARGS__)
 #define __shfl_sync(...) simt::read_lane_of_run(__LINE__, __VA_ARGS__)
 #define __shfl_xor_sync(mask, value, distance) \
   simt::read_lane(__LINE__, mask, value, simt::lane() ^ (distance))

@@ -33,6 +33,10 @@ struct Shuffle {
 struct Vote {
   bool value;
 };
+struct Match {
+  int value;
+  unsigned lanes;
+};
 struct MatrixLoad {
   const void* row;
   unsigned* registers;
@@ -45,6 +49,7 @@ struct Mma {
 
 void shuffle(void* const* operands);
 void vote_any(void* const* operands);
+void match_any(void* const* operands);
 void load_matrices(void* const* operands);
 void load_matrices_transposed(void* const* operands);
 void mma_float16(void* const* operands);

@@ -111,6 +111,14 @@ void vote_any(void* const* operands) {
   for (int lane = 0; lane < kLanes; ++lane) of<Vote>(operands, lane).value = any;
 }
 
+void match_any(void* const* operands) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    Match& own = of<Match>(operands, lane);
+    for (int other = 0; other < kLanes; ++other)
+      own.lanes |= unsigned(of<Match>(operands, other).value == own.value) << other;
+  }
+}
+
 void load_matrices(void* const* operands) { load<false>(operands); }
 void load_matrices_transposed(void* const* operands) { load<true>(operands); }
 void mma_float16(void* const* operands) { multiply<from_float16>(operands); }
