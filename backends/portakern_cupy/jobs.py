@@ -204,6 +204,7 @@ class SumJob(Structure):
 class SortJob(Structure):
     _fields_ = _fields(
         (Lists, "lists"),
+        (KeyRange, "keys"),
         (Tensor, "source target counts"),
         (c_int32, "heads entries segments shift bins"),
     )

@@ -23,8 +23,13 @@ _CACHE_TESTS = (
     "tests/backends/cupy/test_caches.py",
     "tests/backends/cupy/test_packing.py",
 )
+_PATTERN_TESTS = (
+    "tests/backends/cupy/test_masks.py",
+    "tests/backends/cupy/test_patterns.py",
+)
 _LAUNCH_TESTS = (
     *_CACHE_TESTS,
+    *_PATTERN_TESTS,
     "tests/backends/cupy/test_index_arrays.py",
     "tests/backends/cupy/test_prepared.py",
     "tests/backends/cupy/test_training.py",
@@ -93,7 +98,7 @@ def sanitizer(seconds: float) -> dict[str, Any]:
     program = shutil.which(name) or shutil.which(name, path=toolkit)
     if program is None:
         return {name: {"status": None, "seconds": 0, "output": "not installed"}}
-    files = map(_existing, (_KERNEL_TESTS, *_CACHE_TESTS))
+    files = map(_existing, (_KERNEL_TESTS, *_CACHE_TESTS, *_PATTERN_TESTS))
     tests = (*_PYTEST, *files, "-k", _SMALL)
     commands = {x: [program, "--tool", x, *_SANITIZER_OPTIONS, *tests] for x in _TOOLS}
     # Without the pool, each array is an allocation whose bounds the tool knows.

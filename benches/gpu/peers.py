@@ -60,7 +60,8 @@ def contestants(
 ) -> Iterator[tuple[str, Callable[[], Peer]]]:
     """Name each peer, with a function that prepares it or raises RuntimeError."""
     if work.operation in ("attention", "attention_backward"):
-        for name in (FLASH, CUDNN) if work.is_half else (EFFICIENT,):
+        flashes = work.is_half and "mask" not in tensors
+        for name in (FLASH, CUDNN) if flashes else (EFFICIENT,):
             yield name, partial(_fused, work, tensors, name)
     else:
         yield FORMULA, lambda: partial(formula, work, tensors)
@@ -80,9 +81,10 @@ def formula(work: Workload, x: Tensors) -> tuple[Tensor, ...]:
     if work.operation == "sparse_attention":
         return (_gathered(work, q, x),)
     if work.operation == "attention":
-        return (_attend(work, x["q"], x["k"], x["v"]),)
+        return (_attend(work, x["q"], x["k"], x["v"], mask=x.get("mask")),)
     leaves = [x[name].detach().requires_grad_() for name in "qkv"]
-    return torch.autograd.grad(_attend(work, *leaves), leaves, x["dout"])
+    out = _attend(work, *leaves, mask=x.get("mask"))
+    return torch.autograd.grad(out, leaves, x["dout"])
 
 
 def _sums(x: Tensor) -> torch.dtype:
@@ -98,7 +100,9 @@ def _rotate(work: Workload, x: Tensor, tables: Tensors) -> Tensor:
     )
 
 
-def _attend(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(
+    work: Workload, q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None
+) -> Tensor:
     rows = torch.unflatten(q, 1, (k.shape[1], work.group)).flatten(2, 3)
     scores = torch.unflatten(rows @ k.mT * work.dim**-0.5, 2, (work.group, work.q_len))
     if work.causal:
@@ -106,6 +110,8 @@ def _attend(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scores = scores.masked_fill(
             future.triu(work.kv_len - work.q_len + 1), -torch.inf
         )
+    if mask is not None:
+        scores = scores.masked_fill(~mask[:, :, None], -torch.inf)
     return (scores.softmax(-1).flatten(2, 3) @ v).reshape(q.shape)
 
 
@@ -120,6 +126,8 @@ def _gathered(work: Workload, q: Tensor, x: Tensors) -> Tensor:
 def _fused(work: Workload, x: Tensors, name: str) -> Peer:
     q, k, v = (x[each].detach() for each in "qkv")
     options: dict[str, Any] = {"is_causal": work.causal}
+    if "mask" in x:  # One for all heads, or PyTorch would widen each head's to floats.
+        options["attn_mask"] = x["mask"][:1, :1]
     if work.q_len == 1:  # A group's heads become rows.
         q = q.reshape(work.batch, work.kv_heads, work.group, work.dim)
     elif work.group > 1:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from benches.gpu import peers
+from benches.gpu import patterns, peers
 from benches.gpu.caches import Storage
 from benches.gpu.peers import EFFICIENT, FLASH, FORMULA
 from benches.harness.checking import WrongResultError, check
@@ -30,6 +30,7 @@ class Case(NamedTuple):
     rival: str  # a peer, or COPY for a copy that moves as many bytes
     target: float | None  # the rival's time over ours
     storage: Storage = Storage()  # of our k and v; peers get them contiguous
+    pattern: Callable[[Workload], patterns.Pattern] | None = None
 
 
 class Device(Protocol):
@@ -46,6 +47,9 @@ _attention = partial(Workload, "attention")
 _backward = partial(Workload, "attention_backward")
 _HALF = "bfloat16"
 _STEPS = _attention(16, 32, 8, 1, 8192, 128, _HALF)
+_GRID = 1, 4, 4, 128 * 128, 128 * 128, 32
+_BLOCKS = 1, 16, 16, 8192, 8192, 128, _HALF
+_MASKED_BLOCKS = partial(patterns.blocks, as_mask=True)
 
 # Each moves more than the L2 cache holds, or computes for longer than Python takes.
 CASES = [
@@ -98,6 +102,21 @@ CASES = [
         FORMULA,
         None,
     ),
+    *(
+        Case(name, work, EFFICIENT, None, pattern=pattern)
+        for name, work, pattern in (
+            ("7 x 7 grid", _attention(*_GRID), patterns.neighborhood),
+            ("7 x 7 grid, backward", _backward(*_GRID), patterns.neighborhood),
+            (
+                "a key for all, backward",
+                _backward(*_GRID),
+                patterns.crowded_neighborhood,
+            ),
+            ("blocks", _attention(*_BLOCKS), patterns.blocks),
+            ("blocks, backward", _backward(*_BLOCKS), patterns.blocks),
+            ("blocks as a mask", _attention(*_BLOCKS), _MASKED_BLOCKS),
+        )
+    ),
 ]
 
 
@@ -125,11 +144,16 @@ def race(case: Case, device: Device) -> dict[str, Any]:
     work = case.work
     inputs, plain = case.storage.store(work.make_inputs())
     tensors = peers.to_torch(plain, device.torch_name)
+    if pattern := case.pattern and case.pattern(work):
+        mask = peers.to_torch({"mask": pattern.mask(work)}, device.torch_name)["mask"]
+        tensors["mask"] = mask.expand(work.batch, work.kv_heads, -1, -1)
     expected = peers.reference(work, tensors)
     placed = {name: device.put(x) for name, x in inputs.items()}
     if "key_range" in placed:
         placed["key_range"] = tuple(placed["key_range"])
-    ours = work.bind(placed, "cupy")
+    ours = (
+        pattern.bind(work, placed, device.put) if pattern else work.bind(placed, "cupy")
+    )
     results = ours()
     results = results if isinstance(results, tuple) else (results,)
     on_host = (case.storage.unpack(work.in_layout(x.get())) for x in results)

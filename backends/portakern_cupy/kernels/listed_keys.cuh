@@ -24,8 +24,8 @@ class KeysOfList : public RangedKeys<Tiles, kVariant> {
 
  public:
   // All threads call it.
-  DEVICE KeysOfList(const Scoring& scoring, const Lists& lists, const QueryRows& queries,
-                    typename Ranged::Shared& shared)
+  DEVICE KeysOfList(const Scoring& scoring, const Lists& lists,
+                    const QueryRows& queries, typename Ranged::Shared& shared)
       : Ranged(scoring, queries, shared),
         lists_(lists),
         list_(lists.row(queries.batch, queries.kv_head,
@@ -67,7 +67,8 @@ class GatheredKeys : public KeysOfList<Tiles, kVariant> {
       const int key = key_in(positions.start + r);
       const bool present = unsigned(key) < kPastTheKeys;
       const QueryRows& queries = this->queries_;
-      return Row{tensor.row(queries.batch, queries.kv_head, present ? key : 0), present};
+      return Row{tensor.row(queries.batch, queries.kv_head, present ? key : 0),
+                 present};
     };
   }
 
@@ -131,7 +132,8 @@ class BlockedKeys : public KeysOfList<Tiles, kVariant> {
   }
 
   DEVICE TokenRows rows(Span positions) const {
-    return {this->queries_.batch, this->queries_.kv_head, piece_at(positions.start).keys};
+    return {this->queries_.batch, this->queries_.kv_head,
+            piece_at(positions.start).keys};
   }
 
   template <class TileType, class OnDerivative, class Holes = NoHoles>

@@ -7,8 +7,9 @@ constexpr int kMostBins = 256;
 
 struct SortJob {
   Lists lists;
-  Tensor source; // absent in the first pass, which reads the indices
-  Tensor target; // absent while counting
+  KeyRange keys;
+  Tensor source;  // absent in the first pass, which reads the indices
+  Tensor target;  // absent while counting
   Tensor counts;  // for each bin, that of each segment and then their sum
   int heads, entries, segments, shift, bins;
 
@@ -16,13 +17,16 @@ struct SortJob {
     return reinterpret_cast<int*>(counts.row(batch, head, bin));
   }
 
-  // Slots that name no key go last.
+  // Slots that name no key, or none that the range's numbers let a query see, go last.
   DEVICE Listing read(int batch, int head, int i) const {
     if (source.data) return load<Listing>(source.row(batch, head, i));
     unsigned list = i;
     const int slot = peel(list, lists.slots);
     const int block = lists.block_in(lists.row(batch, head, list), slot);
-    return {block == Lists::kUnused ? lists.key_blocks : block, i};
+    const int first = list * lists.q_block;
+    const Span seeing = keys.queries_in_band(lists.tile_of(block, 0, lists.k_block),
+                                             {first, first + lists.q_block});
+    return {seeing.empty() ? lists.key_blocks : block, i};
   }
 };
 
@@ -51,7 +55,8 @@ __global__ void sort_listings(const __grid_constant__ SortJob job) {
     const int rank = __popc(alike & ((1u << lane) - 1));
     __syncwarp();
     if (present && rank == 0) next[bin] = place + __popc(alike);
-    if (present && job.target.data) store(job.target.row(batch, head, place + rank), listing);
+    if (present && job.target.data)
+      store(job.target.row(batch, head, place + rank), listing);
     __syncwarp();
   }
   for (int bin = lane; !job.target.data && bin < job.bins; bin += kWarpSize)

@@ -33,7 +33,8 @@ __global__ void find_live_cells(const __grid_constant__ MaskCellsJob job) {
       shows = mask_shows(job.mask, entries + key * job.mask.dim_stride);
     }
   }
-  const unsigned live = __ballot_sync(kAllLanes, shows) >> lane_id() & ((1 << kCell) - 1);
+  const unsigned live =
+      __ballot_sync(kAllLanes, shows) >> lane_id() & ((1 << kCell) - 1);
   if (key % kCell == 0 && key < job.keys) {
     store(job.cells.row(index, kv_head, row) + key / kCell * job.cells.dim_stride,
           byte(live != 0));

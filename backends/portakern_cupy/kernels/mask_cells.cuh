@@ -34,7 +34,8 @@ class CellWalk {
                        int stop) const {
     constexpr bool kAlongKeys = kResident == kQueryRows;
     const int cell = word_ * kWarpSize + lane_id();
-    const char* line = origin + cell * (kAlongKeys ? cells.dim_stride : cells.seq_stride);
+    const char* line =
+        origin + cell * (kAlongKeys ? cells.dim_stride : cells.seq_stride);
     const int64 across = kAlongKeys ? cells.seq_stride : cells.dim_stride;
     const int last = cell * kCell < stop ? (resident.stop - 1) / kCell : -1;
     byte live = 0;

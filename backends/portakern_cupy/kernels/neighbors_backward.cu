@@ -55,7 +55,8 @@ __global__ void neighbor_dq(const __grid_constant__ NeighborBackwardJob job) {
     if (dlogits.data && team.leads())
       store(query.row(dlogits).address + i * dlogits.dim_stride, dlogit);
   }
-  team.write(dq, query.row(dq).address, shape.head_dim, times(sums, S(in.scoring.scale)));
+  team.write(dq, query.row(dq).address, shape.head_dim,
+             times(sums, S(in.scoring.scale)));
 }
 
 // A team holds a key, and goes through its listings, or one piece of them.
@@ -70,14 +71,18 @@ __global__ void neighbor_dkdv(const __grid_constant__ NeighborBackwardJob job) {
   const int kv_head = peel(index, shape.kv_heads), batch = index;
   const Duty duty = sparse.listings.duty_of(batch, kv_head, worker, shape.kv_len);
   const int key = duty.key_block, rows = sparse.count_rows(duty);
-  const auto k = team.read(in.k, {in.k.row(batch, kv_head, key), rows > 0}, shape.head_dim);
-  const auto v = team.read(in.v, {in.v.row(batch, kv_head, key), rows > 0}, shape.value_dim);
+  const auto k =
+      team.read(in.k, {in.k.row(batch, kv_head, key), rows > 0}, shape.head_dim);
+  const auto v =
+      team.read(in.v, {in.v.row(batch, kv_head, key), rows > 0}, shape.value_dim);
   const bool refined = in.refinement.flag(batch);
 
   typename Team<S>::Columns dk = {}, dv = {};
   for (int row = 0, most = max_lanes(rows); row < most; ++row) {
     Coordinates at = sparse.query_of(duty, batch, kv_head, row);
-    const auto address = [&](const Tensor& x) { return x.row(batch, at.head, at.query); };
+    const auto address = [&](const Tensor& x) {
+      return x.row(batch, at.head, at.query);
+    };
     const auto stats =
         at.in_range ? load<RowStats<S>>(address(in.row_stats)) : RowStats<S>{};
     at.in_range = stats.keys.has(key);
@@ -86,7 +91,8 @@ __global__ void neighbor_dkdv(const __grid_constant__ NeighborBackwardJob job) {
     const S shift = refined && sees ? load<S>(address(in.refinement.shifts)) : 0;
     const auto q = team.read(in.q, {address(in.q), sees}, shape.head_dim);
     const auto dout = team.read(in.dout, {address(in.dout), sees}, shape.value_dim);
-    const S logit = addend.logit(team.dot(q, k), in.scoring), dweight = team.dot(dout, v);
+    const S logit = addend.logit(team.dot(q, k), in.scoring),
+            dweight = team.dot(dout, v);
     if (is_hidden(logit)) continue;
     const S weight = natural_exp(logit - shift - stats.lse);
     add_multiple(dv, weight, dout);

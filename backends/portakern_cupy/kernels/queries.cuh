@@ -80,8 +80,8 @@ class RangedKeys {
     if constexpr (kVariant != kPlain) {
       const int rows = min(Tiles::kRows, queries_.rows.stop - queries_.rows.start);
       const Span tokens = {queries_.token(0), queries_.token(rows - 1) + 1};
-      keys.start =
-          cells_.skip(scoring_.mask_cells, queries_.batch, queries_.kv_head, tokens, keys);
+      keys.start = cells_.skip(scoring_.mask_cells, queries_.batch, queries_.kv_head,
+                               tokens, keys);
     }
     return keys.start;
   }

@@ -1,4 +1,5 @@
-// Attention over listed keys, on tiles: for blocks, and for lists that many heads share.
+// Attention over listed keys, on tiles: for blocks, and for lists that many heads
+// share.
 #include "forward.cuh"
 #include "listed_keys.cuh"
 

@@ -90,9 +90,11 @@ class ListingQueries {
     const Scoring& scoring = job_.backward.inputs.scoring;
     const int r = threadIdx.x;
     if (r >= kStep) return;
-    const Coordinates at = job_.query_of(duty_, keys_.batch, keys_.head, turn * kStep + r);
-    bool sees = at.in_range &&
-                !scoring.keys.keys_of(at.batch, at.query).intersect(keys_.tokens).empty();
+    const Coordinates at =
+        job_.query_of(duty_, keys_.batch, keys_.head, turn * kStep + r);
+    bool sees =
+        at.in_range &&
+        !scoring.keys.keys_of(at.batch, at.query).intersect(keys_.tokens).empty();
     if constexpr (kVariant != kPlain) {
       const S bias = sees && scoring.bias.data ? read_bias<S>(scoring.bias, at) : 0;
       located(turn).biases[r] = bias, sees &= !is_hidden(bias);
@@ -118,7 +120,8 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   const Lists& lists = job.lists;
 
   unsigned index = blockIdx.x;
-  const int slice = peel(index, backward.slices), tile = peel(index, backward.row_tiles);
+  const int slice = peel(index, backward.slices),
+            tile = peel(index, backward.row_tiles);
   const int worker = peel(index, job.listings.pieces + lists.key_blocks);
   const int kv_head = peel(index, shape.kv_heads), batch = index;
   const Duty found = job.listings.duty_of(batch, kv_head, worker, lists.key_blocks);

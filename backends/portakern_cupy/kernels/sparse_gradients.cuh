@@ -22,8 +22,8 @@ struct SparseBackwardJob {
     return key + moved * lists.k_block;
   }
 
-  // Each listing stands for all the rows that share its list, token by token. This finds
-  // one of a duty's rows, with its slot for a key. It may be past the last query.
+  // Each listing stands for all the rows that share its list, token by token. This
+  // finds one of a duty's rows, with its slot for a key. It may be past the last query.
   DEVICE Coordinates query_of(const Duty& duty, int batch, int kv_head,
                               unsigned row) const {
     const Shape& shape = backward.inputs.shape;

@@ -10,7 +10,8 @@ struct PiecesJob {
   int k_block, key_blocks;
 };
 
-// A thread adds up one element of a crowded block's dk or dv, if its piece is the first.
+// A thread adds up one element of a crowded block's dk or dv, if its piece is the
+// first.
 __global__ void sum_pieces(const __grid_constant__ PiecesJob job) {
   const Listings& listings = job.listings;
   const Shape& shape = job.shape;

@@ -74,7 +74,8 @@ struct Addend {
   }
 
   DEVICE S logit(S product, const Scoring& scoring) const {
-    return is_hidden(value) ? value : rounded_product(product, S(scoring.scale)) + value;
+    return is_hidden(value) ? value
+                            : rounded_product(product, S(scoring.scale)) + value;
   }
 };
 
@@ -108,7 +109,8 @@ class TeamQuery {
   DEVICE Slot slot(int i) const {
     const int key = lists_.block_in(list_, i);
     if (key == lists_.key_blocks) return {{not_a_number<S>()}, -1};
-    const auto addend = Addend<S>::of(scoring_, {batch, head, token_, i, range_.has(key)});
+    const auto addend =
+        Addend<S>::of(scoring_, {batch, head, token_, i, range_.has(key)});
     return {addend, is_hidden(addend.value) ? -1 : key};
   }
 

@@ -2,11 +2,13 @@
 
 from portakern_cupy.jobs import (
     ABSENT,
+    KeyRange,
     Listings,
     Lists,
     PiecesJob,
     Shape,
     SortJob,
+    SparseBackwardJob,
     StartsJob,
     Tensor,
 )
@@ -29,7 +31,7 @@ _BLOCKS_FOR_A_PIECE = 4  # which keeps the pieces' sums smaller than dk and dv
 def find_listings(
     queue: LaunchQueue,
     sizes: Sizes,
-    lists: Lists,
+    main: SparseBackwardJob,
     dtype: str,
     workers: int,
     most_rows: int,
@@ -39,6 +41,7 @@ def find_listings(
     It takes `workers` to fill the GPU. A piece stands for at most `most_rows` rows of
     queries, if one listing does, and no worker gets twice as many.
     """
+    lists, keys = main.lists, main.backward.inputs.scoring.keys
     entries = ceil_div(sizes.q_len, lists.q_block) * lists.slots
     check_length("the number of indices for a key head", entries)
     batch = sizes.batch if lists.indices.batch_stride else 1
@@ -52,7 +55,7 @@ def find_listings(
     length = max(ceil_div(entries, wanted), ceil_div(_FEWEST_ROWS_IN_PIECE, rows))
     length = max(1, min(length, most_rows // rows))
     listings = Listings(
-        _sort(queue, lists, batch, heads, entries),
+        _sort(queue, lists, keys, batch, heads, entries),
         _shared_rows(queue, (batch, heads, key_blocks + 1), "int32"),
         piece_length=length,
     )
@@ -85,7 +88,12 @@ def add_pieces(
 
 
 def _sort(
-    queue: LaunchQueue, lists: Lists, batch: int, heads: int, entries: int
+    queue: LaunchQueue,
+    lists: Lists,
+    keys: KeyRange,
+    batch: int,
+    heads: int,
+    entries: int,
 ) -> Tensor:
     bits = lists.key_blocks.bit_length()
     passes = ceil_div(bits, MOST_BINS.bit_length() - 1)
@@ -99,10 +107,10 @@ def _sort(
     source = ABSENT
     for n in range(passes):
         target, numbers = buffers[n % 2], (heads, entries, segments, n * digit, bins)
-        count = SortJob(lists, source, ABSENT, counts, *numbers)
+        count = SortJob(lists, keys, source, ABSENT, counts, *numbers)
         queue.launch(_SORT, sets * segments, WARP, count)
         queue.launch(_SCAN, sets * bins, WARP, count)
-        move = SortJob(lists, source, target, counts, *numbers)
+        move = SortJob(lists, keys, source, target, counts, *numbers)
         queue.launch(_SORT, sets * segments, WARP, move)
         source = target
     return source

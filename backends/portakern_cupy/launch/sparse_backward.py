@@ -87,7 +87,7 @@ class _Kernels:
         launch("neighbor_dq", teams)
         sizes, enough = self._sizes, self._full_threads // teams.lanes
         job.listings = find_listings(
-            queue, sizes, job.lists, self.dtype, enough, _MOST_ROWS_FOR_A_TEAM
+            queue, sizes, job, self.dtype, enough, _MOST_ROWS_FOR_A_TEAM
         )
         workers = job.listings.pieces + job.lists.key_blocks
         launch("neighbor_dkdv", teams_for(sizes, self._problems * workers))
@@ -116,7 +116,7 @@ class _Kernels:
         each = grid.row_tiles * grid.slices
         enough = ceil_div(wave_blocks, each)
         job.listings = find_listings(
-            queue, sizes, lists, self.dtype, enough, _MOST_ROWS_FOR_A_TILE
+            queue, sizes, job, self.dtype, enough, _MOST_ROWS_FOR_A_TILE
         )
         workers = job.listings.pieces + lists.key_blocks
         queue.launch(kernel, self._problems * workers * each, tiling.threads, job)

@@ -57,9 +57,14 @@ def test_decode_of_heads_wider_than_the_tiles(watched, rng):
 
 
 def test_the_indexer_and_sparse_attention(watched, rng):
-    shape = Shape((1,), 4, 1, 5, 70, 64)
+    shape = Shape((1,), 5, 1, 5, 70, 64)
     indices, _ = check_indexer(watched, *cases.indexer_inputs(rng, shape, "float16"), 9)
     check_sparse(watched, *cases.qkv(rng, shape, "float16"), indices)
+
+
+def test_both_passes_on_blocks(watched, rng):
+    inputs = cases.backward_inputs(rng, SHAPE._replace(q_len=20), "float16")
+    check_backward(watched, *inputs, [[4, 1], [1, -1]], block_size=(16, 16), scale=-1.0)
 
 
 def test_pages_of_8_bits(watched, rng):

@@ -25,7 +25,7 @@ def machine(monkeypatch):
 
 def test_passes_with_every_operation_run(machine):
     assert main(COMMAND) == 0
-    kernels = "rope attention attention_dkdv indexer_top_k sparse_attention"
+    kernels = "rope attention attention_dkdv indexer_top_k neighbor_attention"
     assert set(machine.kernels()) >= set(kernels.split())
 
 

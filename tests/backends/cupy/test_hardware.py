@@ -30,6 +30,13 @@ def x(cupy, rng):
     return cupy.asarray(rng.standard_normal((2, 4, 300, 64)).astype(np.float16))
 
 
+def sparse_step(x, indices, **options):
+    inputs, options["backend"] = (x, x, x, indices), "cupy"
+    saved = pk.sparse_attention(*inputs, return_lse=True, **options)
+    options["return_dbias"] = "bias" in options
+    return *saved, *pk.sparse_attention_backward(x, *inputs, *saved, **options)
+
+
 def every_operation(x):
     table, weight = x[0, 0, :, :32], x[0, 0, 0]
     stops = np.full((2, 1), 290)  # One small argument from the host, and one not.
@@ -42,6 +49,7 @@ def every_operation(x):
         )
         firsts = (x[0, 0, :, 0] > 0).astype(np.int32) * 300
         lasts = firsts + 290
+        blocks, mask = (x[0, 0, :5, :3] > 0).astype(np.int32), x[0, 0, :, 0] > 2
     paged = {"block_table": table_row, "k_scale": x[..., 0], "backend": "cupy"}
     packed = paged | {"v_scale": 0.1, "key_range": (firsts, lasts)}
     out, lse = pk.attention(x, x, x, causal=True, return_lse=True, backend="cupy")
@@ -58,7 +66,9 @@ def every_operation(x):
         *pk.attention_backward(x, x, x, x, *saved, return_dbias=True, **training),
         pk.attention(x[:, :, :1], x, x, key_range=(starts, stops), backend="cupy"),
         *pk.attention_backward(x, x, x, x, out, lse, causal=True, backend="cupy"),
-        pk.sparse_attention(x, x, x, indices, backend="cupy"),
+        *sparse_step(x, indices, bias=weight[:16]),
+        *sparse_step(x, blocks, block_size=(64, 64), causal=True),
+        pk.attention(x, x, x, mask=mask, backend="cupy"),
         pk.attention(x[0], pool, pool, **packed),
         pk.lightning_indexer(x[0], pool, x[0, ..., 0], 16, **paged),
         *pk.qk_norm_rope(x, x, weight, weight, table, table, backend="cupy"),

@@ -287,10 +287,19 @@ def run_everything(put, rng):
         q, k, v, return_lse=True, out=put(np.zeros(q.shape, q.dtype)), **options
     )
     indices = pk.lightning_indexer(q, k, dout[..., 0], 40, causal=True)
+    sparse = pk.sparse_attention(q, k, v, indices, return_lse=True)
+    blocks = {
+        "indices": put(rng.integers(-1, 10, (2, 2, 5, 3))),
+        "block_size": (16, 16),
+    }
+    block_out, block_lse = pk.sparse_attention(q, k, v, return_lse=True, **blocks)
     results = (
         *(out, lse, indices, pk.attention(q[:, :, :1], k, v)),
         *pk.attention_backward(dout, q, k, v, out, lse, **options),
-        pk.sparse_attention(q, k, v, indices),
+        *(*sparse, *pk.sparse_attention_backward(dout, q, k, v, indices, *sparse)),
+        *pk.sparse_attention_backward(
+            dout, q, k, v, out=block_out, lse=block_lse, **blocks
+        ),
         *pk.qk_norm_rope(q, dout, weight, weight, cos, sin, out=(q, dout)),
     )
     return [result.get() for result in results]

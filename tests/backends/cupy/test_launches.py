@@ -103,11 +103,12 @@ def test_dbias_takes_one_or_two_launches_and_bounded_partial_sums(h100, shape):
         ({"dropout": 0.1, "seed": 1}, "kTraining"),
     ],
 )
-def test_options_choose_a_variant_and_add_no_launch(h100, options, variant):
+def test_options_choose_a_variant_and_only_a_mask_adds_a_launch(h100, options, variant):
     (x,) = halves(h100, (8, 64, 512, 64))
     saved = pk.attention(x, x, x, return_lse=True, **options)
     pk.attention_backward(x, x, x, x, *saved, **options)
-    forward, _, dq, dkdv = h100.launches
+    assert h100.kernels().count("find_live_cells") == 2 * ("mask" in options)
+    forward, _, dq, dkdv = (y for y in h100.launches if y.name != "find_live_cells")
     assert all(y.name.endswith(f", {variant}>") for y in (forward, dq, dkdv))
 
 
@@ -134,9 +135,9 @@ def test_every_head_size_has_tiles(gpu, element):
     kinds = [(x, tiling.Access.DIRECT) for x in tiling.Variant]
     kinds += [(tiling.Variant.TRAINING, x) for x in tiling.Access]
     for function, pair, rows, (variant, access) in itertools.product(
-        tiling._KERNELS, itertools.product(dims, dims), (16, 64, 128), set(kinds)
+        tiling._KERNELS, itertools.product(dims, dims), (16, 32, 64, 128), set(kinds)
     ):
-        if function.startswith("attention_") and access is not tiling.Access.DIRECT:
+        if "_d" in function and access is not tiling.Access.DIRECT:
             continue  # The backward pass takes no cache.
         if function == "attention_dbias":  # It takes any head in pieces.
             pair = (tiling.BIAS_GRADIENT_WIDTH,) * 2

@@ -48,6 +48,11 @@ def test_the_last_rows_are_right(rng, axis):
         np.testing.assert_array_equal(tail(indices), best)
         gathered, _ = oracle.sparse_attention(tails[1], few_k, few_v, best)
         assert_tail_close(pk.sparse_attention(q, k, v, indices), gathered)
+        first = machine.put(np.zeros((shape[2], 1), np.int32))
+        gathered, _ = oracle.attention(tails[1], few_k, few_v)
+        assert_tail_close(
+            pk.sparse_attention(q, k, v, first, block_size=(1, 2)), gathered
+        )
         assert machine.launches[-1].blocks > 2**16
 
         machine.ends = 300  # RoPE's order is token by token, so all of a token's heads.

@@ -7,7 +7,8 @@ import pytest
 
 import portakern as pk
 from portakern_cupy.launch import packing
-from tests.backends.cupy.emulator import ORDERS, build, emulate
+from tests.backends.cupy.emulator import ORDERS, emulate
+from tests.backends.cupy.emulator.counting import products_of_each_block
 from tests.support import caches, cases
 from tests.support.cases import Shape
 from tests.support.checks import check_attention, check_indexer
@@ -21,26 +22,6 @@ def requests(q_lens, k_lens, q_heads=4):
     ends, rooms = np.cumsum([0, *q_lens]), np.arange(len(q_lens) + 1) * ROOM
     ranges = pk.packed_key_range(ends, rooms, causal=True, k_lengths=k_lens)
     return Shape((), q_heads, 1, int(ends[-1]), int(rooms[-1]), DIM), ranges
-
-
-def products_of_each_block(check, *arguments, processors=2, **options):
-    """Check a call, and count the mma instructions of the blocks that have any."""
-    counts, launch = [], build.launch
-
-    def one_by_one(source, name, blocks, *rest):
-        for block in blocks:
-            before = build.counter("mma_count")
-            launch(source, name, range(block, block + 1), *rest)
-            counts.append(build.counter("mma_count") - before)
-
-    with (
-        emulate(processors=processors) as machine,
-        mock.patch.object(build, "launch", one_by_one),
-    ):
-        check(
-            Target("emulated", "cupy", machine.put, np.asarray), *arguments, **options
-        )
-    return [count for count in counts if count]
 
 
 def attend(rng, shape, ranges, stored, **options):

@@ -36,8 +36,10 @@ def every_operation(dout, q, k, v, cos, sin, stops):
     options = {"key_range": (0, stops), "backend": "cupy"}
     out, lse = pk.attention(q, k, v, return_lse=True, **options)
     indices = pk.lightning_indexer(q, k, q[..., 0], 5, **options)
+    sparse = pk.sparse_attention(q, k, v, indices, return_lse=True, **options)
     return (
-        *(out, lse, indices, pk.sparse_attention(q, k, v, indices, backend="cupy")),
+        *(out, lse, indices, *sparse),
+        *pk.sparse_attention_backward(dout, q, k, v, indices, *sparse, **options),
         *pk.attention_backward(dout, q, k, v, out, lse, **options),
         pk.rope(q, cos, sin, offset=stops[:, 0] % 4, backend="cupy"),
     )
@@ -143,10 +145,8 @@ def test_only_real_fields_are_claimed_and_unread_options_are_declined(machine, r
         assert set(operation.fields.split()) <= set(FIELDS[type(by_name[name])])
 
     scoring = {"softcap": 1.0, "mask": calls[0].q}
-    ranges = {"ahead": 0, "stops": calls[0].scoring.keys.stops, "first_key": 1}
-    unread = {"sparse_attention": scoring | ranges, "lightning_indexer": scoring}
-    for name, options in unread.items():
-        for field, value in options.items():
+    for name in "sparse_attention", "sparse_attention_backward", "lightning_indexer":
+        for field, value in scoring.items():
             form = form_of(replace(by_name[name], **{field: value}))
             with pytest.raises(DeclinedError, match=f"does not support {field}"):
                 find_operation("cupy", form)
