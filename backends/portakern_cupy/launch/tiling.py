@@ -18,6 +18,7 @@ from portakern_cupy.runtime.gpu import Hardware, Kernel
 from portakern_cupy.runtime.queue import WARP, ceil_div
 
 Pass: TypeAlias = Literal["forward", "dq", "dkdv", "dbias", "indexer"]
+_Shapes: TypeAlias = tuple[tuple[int, int, int], ...]
 
 _KERNELS: dict[str, tuple[str, Pass]] = {
     "attention": ("attention.cu", "forward"),
@@ -220,7 +221,8 @@ def _candidates(
     kind: Pass, element: str, dims: tuple[int, int], most_rows: int, sparse: bool
 ) -> Iterator[tuple[Tiling, int]]:
     """Yield tilings, best first, with the blocks a multiprocessor should hold."""
-    tiles: tuple[tuple[int, int, int], ...]
+    tiles: _Shapes
+    rounds: list[tuple[_Shapes, int]]
     if (kind == "forward" or sparse) and most_rows == 16:
         # In the dk kernel, each streamed row needs a thread.
         tiles = _DECODE_TILES[1:] if kind == "dkdv" else _DECODE_TILES

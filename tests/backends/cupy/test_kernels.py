@@ -288,10 +288,7 @@ def run_everything(put, rng):
     )
     indices = pk.lightning_indexer(q, k, dout[..., 0], 40, causal=True)
     sparse = pk.sparse_attention(q, k, v, indices, return_lse=True)
-    blocks = {
-        "indices": put(rng.integers(-1, 10, (2, 2, 5, 3))),
-        "block_size": (16, 16),
-    }
+    blocks = {"indices": rng.integers(-1, 10, (2, 2, 5, 3)), "block_size": (16, 16)}
     block_out, block_lse = pk.sparse_attention(q, k, v, return_lse=True, **blocks)
     results = (
         *(out, lse, indices, pk.attention(q[:, :, :1], k, v)),
