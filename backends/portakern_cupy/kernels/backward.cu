@@ -59,7 +59,7 @@ class RangedQueries {
   Span span_;
   TokenRows next_;
   int head_stop_;
-  CellWalk<kKeyRows> cells_;
+  CellWalk<kKeyRows, Tiles::kStep> cells_;
 };
 
 template <class Tiles, Variant kVariant>

@@ -49,8 +49,8 @@ DEVICE Term find_term(const BiasGradientJob& job, const TileGrid& own, int64 ind
     const Scoring& scoring = job.inputs.scoring;
     if (scoring.keys.queries_seeing(batch, keys, queries).empty()) continue;
     const int head = own.head + at.head, kv_head = head / job.inputs.shape.group;
-    const int live =
-        CellWalk<kQueryRows>().skip(scoring.mask_cells, batch, kv_head, queries, keys);
+    const int live = CellWalk<kQueryRows, Tiles::kStep>().skip(
+        scoring.mask_cells, batch, kv_head, queries, keys);
     if (live < keys.stop) return {index, batch, head, query, key};
   }
   return {index};

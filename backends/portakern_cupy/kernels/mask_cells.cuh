@@ -9,11 +9,12 @@
 constexpr int kCell = 16;
 
 // Walks along the streamed axis. One vote covers 32 cells, so most steps read nothing.
-template <Orientation kResident>
+template <Orientation kResident, int kStep>
 class CellWalk {
  public:
-  // The first of `streamed` in a live cell of the `resident` rows, or else a number
-  // past them all. All lanes call it, always with the same rows and the same stop.
+  // Where the first tile of `streamed` starts that has a live cell in the `resident`
+  // rows, or else a number past them all. It moves by whole steps, as only a last tile
+  // may be ragged. All lanes call it, always with the same rows and the same stop.
   DEVICE int skip(const Tensor& cells, int batch, int kv_head, Span resident,
                   Span streamed) {
     if (!cells.data || streamed.empty()) return streamed.start;
@@ -23,8 +24,10 @@ class CellWalk {
         word_ = cell / kWarpSize;
         live_ = vote(cells, cells.row(batch, kv_head, 0), resident, streamed.stop);
       }
-      if (const unsigned ahead = live_ >> cell % kWarpSize)
-        return max(streamed.start, int(cell + __ffs(ahead) - 1) * kCell);
+      if (const unsigned ahead = live_ >> cell % kWarpSize) {
+        const int empty = int(cell + __ffs(ahead) - 1) * kCell - streamed.start;
+        return streamed.start + max(empty, 0) / kStep * kStep;
+      }
     }
     return streamed.stop;
   }

@@ -126,5 +126,5 @@ class RangedKeys {
   const QueryRows& queries_;
   Shared& shared_;
   Span seen_by_some_, seen_by_all_;
-  mutable CellWalk<kQueryRows> cells_;
+  mutable CellWalk<kQueryRows, Tiles::kStep> cells_;
 };

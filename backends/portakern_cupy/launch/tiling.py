@@ -44,6 +44,7 @@ _RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 # the bytes in an element. These are the most at which ptxas does not spill.
 _ACCUMULATOR_REGISTERS = {2: 200, 4: 176, 8: 176}
 _GATHER_REGISTERS = 16  # for the addresses of listed keys
+_LISTING_REGISTERS = 32  # for those of the queries that list a key
 _PLACE_REGISTERS = 24  # for those of keys in a cache
 
 # (warps, rows for each warp, streamed rows), best first.
@@ -180,7 +181,7 @@ def choose_kernel(
         if access is Access.SCALED:  # Each of a lane's columns has two scales.
             spare -= tiling.step // 2
         if sparse:
-            spare -= _GATHER_REGISTERS
+            spare -= _LISTING_REGISTERS if kind == "dkdv" else _GATHER_REGISTERS
         if spare < 0 or resident < blocks or size > hardware.block_shared_bytes:
             continue
         tiling = tiling._replace(hold=_can_hold(kind, tiling, spare))

@@ -131,7 +131,7 @@ CASES = [
     ("A100", serving, 128, BFLOAT16),
     ("H100", packed_prompts, 128, BFLOAT16),
     ("T4", float8_steps, 32, BFLOAT16),
-    ("H100", blocks, 128, BFLOAT16),
+    ("H100", blocks, 64, np.float16),
     ("A100", biased_groups, 64, np.float16),
     ("H100", learnt_bias, 128, BFLOAT16),
     ("A100", learnt_bias, 64, np.float16),

@@ -66,6 +66,13 @@ def test_no_visible_key_is_skipped(gpu, rng, shape, sizes):
     assert gpu.launched("find_live_cells")
 
 
+def test_a_tile_after_a_gap_ends_with_its_split(gpu, rng):
+    """The visible keys begin inside a tile, and go on past where a split ends."""
+    inputs = cases.qkv(rng, Shape((1,), 4, 1, 1, 1024, 32), "float16")
+    check_attention(gpu.target, *inputs, mask=(np.arange(1024) + 16) % 128 < 32)
+    assert gpu.launched("merge_splits")
+
+
 def test_a_coarse_lse_is_refined_over_the_same_tiles(gpu, rng):
     dout, q, k, v = cases.backward_inputs(rng, LONG, "float16")
     q[...], k[..., 0], q[..., 0] = 0, 2048, 4096
