@@ -25,11 +25,12 @@ def machine(monkeypatch):
 
 def test_passes_with_every_operation_run(machine):
     assert main(COMMAND) == 0
-    kernels = "rope attention attention_dkdv indexer_top_k neighbor_attention"
+    kernels = "rope attention attention_dkdv indexer_top_k sparse_attention"
     assert set(machine.kernels()) >= set(kernels.split())
 
 
 def test_fails_when_kernels_write_nothing(machine, capsys):
     machine.dry = True
     assert main(COMMAND) == 1
-    assert "26 MISMATCH" in capsys.readouterr().out
+    runs = (len(runner.CASES) - 1) * len(runner.SHAPES)  # CuPy has no float8.
+    assert f"{runs} MISMATCH" in capsys.readouterr().out
