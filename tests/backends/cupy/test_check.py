@@ -32,4 +32,5 @@ def test_passes_with_every_operation_run(machine):
 def test_fails_when_kernels_write_nothing(machine, capsys):
     machine.dry = True
     assert main(COMMAND) == 1
-    assert "26 MISMATCH" in capsys.readouterr().out
+    runs = (len(runner.CASES) - 1) * len(runner.SHAPES)  # CuPy has no float8.
+    assert f"{runs} MISMATCH" in capsys.readouterr().out
