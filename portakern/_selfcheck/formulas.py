@@ -137,7 +137,7 @@ def sparse(xp: Any, x: Inputs) -> Results:
 def grid(xp: Any, x: Inputs) -> Results:
     """No list repeats a key, so a bias for each slot is one for some of the keys."""
     queries = xp.arange(x.q.shape[1])[:, None]
-    bias = xp.full((*x.q.shape[:2], x.k.shape[1]), -np.inf, x.q.dtype)
+    bias = xp.full((*x.q.shape[:2], x.k.shape[1]), -np.inf, dtype=x.q.dtype)
     bias[:, queries, x.neighbors] = x.slot_bias
     p = _causal_weights(xp, x, bias)
     *gradients, dlogits = _gradients(x, p)
