@@ -8,6 +8,7 @@ import pytest
 import portakern as pk
 from portakern._contract.calls import AttentionCall, KeyRange, KeyValues, Scoring
 from portakern._threads import thread_limit
+from portakern_numba.launch import neighbors
 from tests.backends.numba.calls import NUMBA, run
 from tests.support import cases, checks
 from tests.support.cases import Shape
@@ -79,6 +80,30 @@ def test_keys_that_collide_in_a_union(rng):
     shape = Shape((1,), 1, 1, 32, 2**14, 4)
     indices = rng.choice(shape.kv_len, 100)[rng.integers(0, 100, (32, 4))]
     checks.check_backward(NUMBA, *cases.backward_inputs(rng, shape), indices)
+
+
+@pytest.mark.parametrize("q_heads", [2, 4])
+def test_patches_end_early_where_lists_stop_sharing_keys(rng, q_heads, monkeypatch):
+    """Each thread count cuts other patches, and none changes a bit."""
+    plans = []
+
+    def plan(*sizes, uncached=neighbors._plan.__wrapped__):
+        plans.append(uncached(*sizes))
+        return plans[-1]
+
+    monkeypatch.setattr(neighbors, "_UNION_BYTES", 1 << 16)
+    monkeypatch.setattr(neighbors, "_plan", plan)
+    shape = Shape((1,), q_heads, 2, 600, 2**13, 16)
+    indices = np.arange(600)[:, None] + np.arange(40)
+    indices[250:] = rng.integers(0, shape.kv_len, (350, 40))
+    inputs = *cases.qkv(rng, shape), indices
+    options = {"bias": cases.normal(rng, (q_heads, 600, 40))}
+    with thread_limit(1):
+        checks.check_sparse(NUMBA, *inputs, **options)
+        alone = pk.sparse_attention(*inputs, backend="numba", **options)
+    shared = pk.sparse_attention(*inputs, backend="numba", **options)
+    np.testing.assert_array_equal(alone, shared)
+    assert plans[0].patching.union < plans[0].patching.queries * 40 / 2
 
 
 def test_gradients_need_no_array_of_all_the_pairs(rng):
