@@ -9,12 +9,15 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import partial
 
 import numpy as np
 import pytest
+from _pytest import runner
 
 pytest.register_assert_rewrite("tests.support.accuracy", "tests.support.checks")
 
+from portakern._contract.shelter import with_room  # noqa: E402
 from tests.backends.cupy import targets as cupy_targets  # noqa: E402
 from tests.backends.nki import targets as nki_targets  # noqa: E402
 from tests.support import targets  # noqa: E402
@@ -42,6 +45,15 @@ def pytest_collection():
         gc.freeze()
         gc.set_threshold(GC_THRESHOLD)
         gc.enable()
+
+
+# Importing and tracing make calls as deep as a compiler's.
+def pytest_make_collect_report(collector):
+    return with_room(partial(runner.pytest_make_collect_report, collector))
+
+
+def pytest_runtest_protocol(item, nextitem):
+    return with_room(partial(runner.pytest_runtest_protocol, item, nextitem))
 
 
 def pytest_generate_tests(metafunc):

@@ -46,7 +46,7 @@ class _Job(Generic[Result]):
             try:
                 _local.job = self
                 stop_if_unwanted()
-                self.result = self.work()
+                self.result = with_room(self.work)
             except BaseException as error:
                 self.error = error
             finally:
@@ -73,6 +73,19 @@ def sheltered(work: Callable[[], Result]) -> Result:
     if job.error is not None:
         raise job.error
     return job.result
+
+
+def with_room(work: Callable[[], Result]) -> Result:
+    """Return ``work()``, with memory for deep calls set aside.
+
+    CPython keeps frames in chunks of 16 KB, and maps and unmaps one whenever a call
+    crosses an edge. That takes a sixth of Numba's time. A huge frame gets a chunk of
+    twice its size, and leaves the rest to the calls below it.
+    """
+    return work()
+
+
+with_room.__code__ = with_room.__code__.replace(co_stacksize=2**16)
 
 
 def import_whole(name: str) -> ModuleType:

@@ -65,11 +65,19 @@ def test_the_wheel_holds_every_package_and_nothing_else(wheel):
     assert "portakern_cupy/kernels/attention.cu" in held
 
 
-@pytest.mark.parametrize("source", ["wheel", "git URL"])
-def test_check_passes_in_an_installed_copy(source, repository, wheel, tmp_path):
+def test_a_git_url_installs_just_what_the_wheel_holds(repository, wheel, tmp_path):
+    pip("install", f"git+{repository.as_uri()}", "--target", tmp_path, "--no-compile")
+    files = (x for x in tmp_path.rglob("*") if x.is_file())
+    installed = {x.relative_to(tmp_path).as_posix(): x.read_bytes() for x in files}
+    with zipfile.ZipFile(wheel) as archive:
+        held = {name: archive.read(name) for name in archive.namelist()}
+    for name in {*installed, *held}:
+        assert ".dist-info/" in name or installed.get(name) == held.get(name), name
+
+
+def test_check_passes_in_an_installed_copy(wheel, tmp_path):
     site = tmp_path / "site"
-    requirement = wheel if source == "wheel" else f"git+{repository.as_uri()}"
-    pip("install", requirement, "--target", site, "--no-compile")
+    pip("install", wheel, "--target", site, "--no-compile")
     # -S leaves .pth files unread, so an editable install cannot stand in for a
     # missing file, while the dependencies are still found.
     paths = [str(site), *map(sysconfig.get_path, ("purelib", "platlib"))]

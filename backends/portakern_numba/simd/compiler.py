@@ -25,7 +25,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 ADDRESS = BYTE.as_pointer()
-_NEEDLESS = "inline_closure_likes", "inline_inlinables", "with_lifting"
+_NEEDLESS = (
+    *("inline_closure_likes", "inline_inlinables", "inline_overloads", "with_lifting"),
+    *("find_literally", "literal_unroll", "LiteralPropagation", "annotate_types"),
+)
 _FOR_PAIRS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
