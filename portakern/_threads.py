@@ -58,6 +58,12 @@ def get_num_threads() -> int:
     return count if limit is None else min(count, limit)
 
 
+def openmp_threads() -> int:
+    """Count the OpenMP team of the library whose arrays are being run, if it has one."""
+    count = calling_library.count
+    return 0 if count is None else count()
+
+
 def set_num_threads(n: SupportsIndex) -> None:
     """Set the number of threads that CPU calls may use, for the whole process.
 

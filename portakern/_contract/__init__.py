@@ -19,3 +19,4 @@ Every record obeys these rules:
 """
 
 from portakern._threads import get_num_threads as get_num_threads
+from portakern._threads import openmp_threads as openmp_threads

@@ -30,7 +30,7 @@ from portakern_numba.simd.atomics import (
 from portakern_numba.simd.float_mode import enter_default_mode, restore_mode
 from portakern_numba.simd.foreign import call_address
 
-__all__ = ["lead", "watch"]
+__all__ = ["lead", "take_seat", "watch"]
 
 # An entry holds a block's address, and counts the helpers that may be using it.
 _FREE, _CLOSING, _VISITORS = 0, 1, 1
@@ -78,6 +78,17 @@ def watch(board: int, scratch: int, scratch_bytes: int) -> int:
         waited = wait(waited)
     fetch_and_add(board, IDLE, -1)
     return lacking
+
+
+def take_seat(seats: int) -> int:
+    """Help as a thread of another library's team, which all call this at once.
+
+    `seats` holds how many are left, the block, and then each one's scratch.
+    """
+    seat = fetch_and_add(seats, 0, -1)
+    if seat > 0:
+        _run_tasks(read(seats, 1), read(seats, 1 + seat))
+    return 0
 
 
 @inline

@@ -65,6 +65,7 @@ class Sharing(NamedTuple):
 
     lead: Callable[..., int]
     watch: Callable[..., int]
+    take_seat: int  # an address, for OpenMP to call
 
 
 @cache
@@ -73,7 +74,7 @@ def load_kernel(
 ) -> Kernel:
     """Return ``kernels.<name>``, which sums in `acc_dtype` and reads `stored`."""
     load_sharing()  # Now, so that nothing is left to fail between two launches.
-    lead, _ = _load(Sharing._fields, "sharing")
+    lead, *_ = _load(Sharing._fields, "sharing")
     links = None, lead, MemoryError, _TOO_LARGE
     build = "extras" if extras else "plain"
     addresses = _load(Kernel._fields, name, acc_dtype, stored or acc_dtype, build)
@@ -82,8 +83,8 @@ def load_kernel(
 
 @cache
 def load_sharing() -> Sharing:
-    lead, watch = _load(Sharing._fields, "sharing")
-    return Sharing(_Lead(lead), _Watch(watch))
+    lead, watch, take_seat = _load(Sharing._fields, "sharing")
+    return Sharing(_Lead(lead), _Watch(watch), take_seat)
 
 
 def load_exchange() -> list[int]:

@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 import threading
+from array import array
 from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from portakern._contract import get_num_threads
+from portakern._contract import get_num_threads, openmp_threads
 from portakern_numba.jobs import (
     BLOCK_WORDS,
     BOARD_WORDS,
@@ -27,6 +28,7 @@ from portakern_numba.jobs import (
     SEATS,
 )
 from portakern_numba.runtime.loading import Kernel, load_sharing
+from portakern_numba.runtime.openmp import Parallel, find_parallel
 from portakern_numba.runtime.placement import find_places, move_to
 from portakern_numba.runtime.pool import Pool
 
@@ -54,8 +56,13 @@ class _Team:
         self.last_finish = self.last_wake = 0.0
 
 
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.scratch: dict[int, tuple[int, int, Any]] = {}  # by seat
+
+
 _team = _Team()
-_local = threading.local()
+_local = _Local()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_team.reset)
@@ -73,15 +80,20 @@ def launch(
         kernel.run_alone(job, scratch, tasks)
         return
     helpers = min(get_num_threads(), tasks, int(work / _WORK_TO_SHARE)) - 1
-    board = _team.board
-    if work < 2 * _WORK_TO_WAKE and helpers <= board[IDLE]:
+    board, is_long = _team.board, work > (helpers + 1) * _WORK_UNINTERRUPTED
+    lent = 0 if is_long else openmp_threads()
+    if 0 < helpers < lent and (parallel := find_parallel()):
+        block = _Block()
+        size = kernel.unpack(job, scratch, tasks, ctypes.addressof(block))
+        _borrow(parallel, lent, block, size, helpers + 1)
+    elif work < 2 * _WORK_TO_WAKE and helpers <= board[IDLE]:
         kernel.run_shared(job, scratch, tasks, ctypes.addressof(board), helpers)
     else:
         block = _Block()
         size = kernel.unpack(job, scratch, tasks, ctypes.addressof(block))
         if helpers > board[IDLE]:
             _wake(_worth_waking(helpers, work), size)
-        if work > (helpers + 1) * _WORK_UNINTERRUPTED and not sys.is_finalizing():
+        if is_long and not sys.is_finalizing():
             _lead_interruptibly(block, size, helpers)
         else:
             _lead(block, size, helpers)
@@ -101,15 +113,23 @@ def _lead(block: Any, size: int, helpers: int) -> None:
     load_sharing().lead(block, address, _team.board, helpers)
 
 
-def _scratch(size: int) -> tuple[int, int, Any]:
-    """Return the address, size and owner of this thread's scratch memory."""
-    scratch: tuple[int, int, Any] = getattr(_local, "scratch", (0, -1, None))
+def _borrow(parallel: Parallel, lent: int, block: Any, size: int, count: int) -> None:
+    """Start the whole team, since OpenMP ends the threads that a smaller one omits."""
+    held = [_scratch(size, seat) for seat in range(count)]
+    seats = array("Q", [count, ctypes.addressof(block), *[x[0] for x in held[::-1]]])
+    parallel(load_sharing().take_seat, seats.buffer_info()[0], lent, 0)
+
+
+def _scratch(size: int, seat: int = 0) -> tuple[int, int, Any]:
+    """Return the address, size and owner of scratch memory that this thread keeps."""
+    kept = _local.scratch
+    scratch = kept.get(seat, (0, -1, None))
     if scratch[1] < size:
         memory = np.empty(size + CACHE_LINE, np.uint8)
         address = memory.ctypes.data + -memory.ctypes.data % CACHE_LINE
         scratch = address, size, memory
         if size <= _SCRATCH_KEPT:
-            _local.scratch = scratch
+            kept[seat] = scratch
     return scratch
 
 
