@@ -6,7 +6,7 @@ a neighbour then lie in the first level.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from portakern_numba.jobs import LIST_STEP
 from portakern_numba.kernels.tile import cut
@@ -78,22 +78,43 @@ def _in_registers(function: Callable[..., None]) -> Callable[[_Part, int], None]
     return inline(across)
 
 
+@inline
+def _four_rows(listed: Pointer, offsets: Pointer) -> Any:
+    return (
+        listed + offsets[0],
+        listed + offsets[1],
+        listed + offsets[2],
+        listed + offsets[3],
+    )
+
+
+@inline
+def _add_four(sums: Any, row: Pointer, others: Any, at: int) -> Any:
+    (a, b, c, d), (first, second, third, fourth), x = sums, others, load(row + at)
+    a, b = fma(x, load(first + at), a), fma(x, load(second + at), b)
+    return a, b, fma(x, load(third + at), c), fma(x, load(fourth + at), d)
+
+
 @_for_each_part
 @inline
 def dot_listed(part: _Part, width: int) -> None:
     """Set each slot's number to the product of its row and the one that it lists."""
     row, listed, offsets, numbers, slots = part
-    for slot in range(0, slots, LIST_STEP):
-        first, second = listed + offsets[slot], listed + offsets[slot + 1]
-        third, fourth = listed + offsets[slot + 2], listed + offsets[slot + 3]
-        x = load(row)
-        a, b = x * load(first), x * load(second)
-        c, d = x * load(third), x * load(fourth)
-        for at in range(lanes(row), width, lanes(row)):
-            x = load(row + at)
-            a, b = fma(x, load(first + at), a), fma(x, load(second + at), b)
-            c, d = fma(x, load(third + at), c), fma(x, load(fourth + at), d)
-        store_sums(numbers + slot, a, b, c, d)
+    slot, step, zero = 0, lanes(row), splat(row, 0.0)
+    while slots - slot > LIST_STEP:  # Four chains would wait for their own results.
+        low = _four_rows(listed, offsets + slot)
+        high = _four_rows(listed, offsets + slot + LIST_STEP)
+        first = second = zero, zero, zero, zero
+        for at in range(0, width, step):
+            first = _add_four(first, row, low, at)
+            second = _add_four(second, row, high, at)
+        store_sums(numbers + slot, *(first + second))
+        slot += 2 * LIST_STEP
+    if slot < slots:
+        last, sums = _four_rows(listed, offsets + slot), (zero, zero, zero, zero)
+        for at in range(0, width, step):
+            sums = _add_four(sums, row, last, at)
+        store_sums(numbers + slot, *sums)
 
 
 @_for_each_part
