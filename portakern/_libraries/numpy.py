@@ -52,9 +52,11 @@ class NumpyLibrary(Library):
     def check(self, name: str, array: Array) -> str:
         is_subclass = type(array) is not np.ndarray
         if is_subclass and isinstance(array, import_whole("numpy.ma").MaskedArray):
+            lists = name in ("indices", "block_table")
+            cure = "(-1)" if lists else "(...), and hide or unlist those keys"
             raise TypeError(
                 f"{name} is a masked array, whose mask would be ignored; "
-                f"pass {name}.filled(...), and hide keys with mask="
+                f"pass {name}.filled{cure}"
             )
         return "cpu"
 

@@ -56,8 +56,8 @@ def sparse_attention(
         As in `attention`. They hide keys among those listed.
     bias : array, optional
         Floats that broadcast to ``(*batch, q_heads, q_len, n)`` in either layout: one
-        for each slot, added to its score. ``-inf`` hides the slot. It needs
-        ``block_size=(1, 1)``.
+        for each slot, added to its score. With three axes, the first is the heads.
+        ``-inf`` hides the slot. It needs ``block_size=(1, 1)``.
     scale, sinks, block_table, k_scale, v_scale, return_lse, layout, out, backend
         As in `attention`. With a table, `indices` still count a row's own keys.
 

@@ -191,6 +191,7 @@ BLOCKS = {"block_size": (2, 2), "indices": ints(2, 4)}
 LISTS = [
     ({"indices": floats(2, 2, 3, 2)}, TypeError, "indices must hold integers"),
     ({"indices": ints(3, 2) > 0}, TypeError, "indices must hold integers, got bool"),
+    ({"indices": np.ma.array(ints(3, 2))}, TypeError, r"indices.filled\(-1\)$"),
     ({"indices": None}, TypeError, "indices must be an array or a list"),
     ({"indices": [[0], [1, 2], [3]]}, ValueError, "rectangular"),
     *(

@@ -1,5 +1,6 @@
 """Kernels that run on tensors use as many threads as PyTorch does."""
 
+import sys
 from functools import partial
 
 import numpy as np
@@ -95,3 +96,31 @@ def test_gradients_of_sparse_attention_are_repeatable_on_two_threads(request):
         out = pk.sparse_attention(q, k.requires_grad_(), v, indices, backend="portable")
         found.add(torch.autograd.grad(out, k, q)[0].numpy().tobytes())
     assert len(found) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="borrows threads only there")
+def test_pytorchs_own_threads_help_and_a_forked_child_has_others(python):
+    """The child's own operator would hang, if the parent still had those threads."""
+    script = f"""
+        import os, signal, threading
+        import numpy as np, torch, portakern as pk
+
+        def run(x):
+            same = np.array_equal(pk.attention(x, x, x), expected)
+            print(same, threading.active_count() > 1, flush=True)
+
+        x = np.random.default_rng(0).standard_normal({SHAPE}, np.float32)
+        torch.set_num_threads(1)
+        expected = pk.attention(*[x := torch.from_numpy(x)] * 3)
+        torch.set_num_threads(2)
+        run(x)
+        if not os.fork():
+            signal.alarm(60)
+            run(x)
+            print(x.exp().isfinite().all().item(), flush=True)
+            os._exit(0)
+        os.wait()
+        run(x)
+    """
+    printed = python(script, NUMBA_NUM_THREADS="2").splitlines()
+    assert printed == ["True False", "True True", "True", "True False"]
