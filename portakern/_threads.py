@@ -59,7 +59,7 @@ def get_num_threads() -> int:
 
 
 def openmp_threads() -> int:
-    """Count the OpenMP team of the library whose arrays are being run, if it has one."""
+    """Count the OpenMP team of the library whose arrays are being run, or give 0."""
     count = calling_library.count
     return 0 if count is None else count()
 
