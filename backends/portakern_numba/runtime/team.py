@@ -80,17 +80,17 @@ def launch(
         kernel.run_alone(job, scratch, tasks)
         return
     helpers = min(get_num_threads(), tasks, int(work / _WORK_TO_SHARE)) - 1
-    board, is_long = _team.board, work > (helpers + 1) * _WORK_UNINTERRUPTED
-    lent = 0 if is_long else openmp_threads()
-    if 0 < helpers < lent and (parallel := find_parallel()):
-        block = _Block()
-        size = kernel.unpack(job, scratch, tasks, ctypes.addressof(block))
-        _borrow(parallel, lent, block, size, helpers + 1)
-    elif work < 2 * _WORK_TO_WAKE and helpers <= board[IDLE]:
+    board, is_short = _team.board, work < 2 * _WORK_TO_WAKE
+    if is_short and helpers <= board[IDLE]:
         kernel.run_shared(job, scratch, tasks, ctypes.addressof(board), helpers)
     else:
-        block = _Block()
+        block, is_long = _Block(), work > (helpers + 1) * _WORK_UNINTERRUPTED
         size = kernel.unpack(job, scratch, tasks, ctypes.addressof(block))
+        # Borrowing goes through ctypes, which would slow a short launch by a third.
+        lent = 0 if is_short or is_long else openmp_threads()
+        if 0 < helpers < lent and (parallel := find_parallel()):
+            _borrow(parallel, lent, block, size, helpers + 1)
+            return
         if helpers > board[IDLE]:
             _wake(_worth_waking(helpers, work), size)
         if is_long and not sys.is_finalizing():

@@ -124,3 +124,15 @@ def test_pytorchs_own_threads_help_and_a_forked_child_has_others(python):
     """
     printed = python(script, NUMBA_NUM_THREADS="2").splitlines()
     assert printed == ["True False", "True True", "True", "True False"]
+
+
+def test_a_short_launch_borrows_no_threads(counts, monkeypatch):
+    """It is shared through a built-in function, which starts sooner."""
+    asked = []
+    monkeypatch.setattr(team, "find_parallel", lambda: asked.append(True))
+    torch.set_num_threads(2)
+    q, k = torch.ones(2, 9, 1, 64), torch.ones(2, 3, 128, 64)
+    pk.attention(q, k, k)
+    assert (counts, asked) == ({2}, [])
+    attend(torch.ones(SHAPE))
+    assert asked
