@@ -1,11 +1,10 @@
 """Launch dense and sparse attention, which share their kernels."""
 
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
-from portakern._contract.backend import Run, allocate
+from portakern._contract.backend import Run
 from portakern._contract.calls import AttentionCall, Results
 from portakern._contract.dtypes import Array
 from portakern_numba.jobs import MergeJob, MergeScratch
@@ -13,6 +12,7 @@ from portakern_numba.launch.attention_kernels import Planner
 from portakern_numba.launch.attention_plan import ROWS_PER_READ
 from portakern_numba.launch.packing import Packing
 from portakern_numba.launch.planning import any_coarse, dropping_of, lists_of
+from portakern_numba.launch.results import prepare_results
 from portakern_numba.runtime.loading import Kernel, load_kernel
 from portakern_numba.runtime.team import launch
 
@@ -25,26 +25,13 @@ def prepare_attention(form: AttentionCall, may_decode: bool = True) -> Run:
     only_tiled = cache(partial(prepare_attention, form, may_decode=False))
     acc_dtype = np.dtype(planner.precision.acc_dtype)
     merge = load_kernel("merge.merge", acc_dtype.name)
-    rows = form.q.shape[:3]
-    shape = (*rows, form.kv.value_dim)
-    return_lse, return_rest = form.return_lse, form.return_rest
-    unrounded = form.unrounded
-    empty: Any = np.empty
-    if form.seq_major:
-        empty = partial(allocate, np.empty, seq_major=True)
+    place_results, return_rest = prepare_results(form), form.return_rest
 
     def run(call: AttentionCall) -> Results:
         launches = find_launches(call)
         q, kv, scoring = call.q, call.kv, call.scoring
         lists = None if call.indices is None else lists_of(call)
-        out, lse = call.out, call.lse_out
-        if out is None:
-            dtype = acc_dtype if unrounded else q.dtype
-            out = empty(shape, dtype)
-        if return_rest:
-            lse = np.empty((*rows, 2), acc_dtype)
-        elif return_lse and lse is None:
-            lse = np.empty(rows, acc_dtype)
+        out, lse = place_results(call)
         dropping = dropping_of(scoring.dropout) if drops else None
         for kernel, band, tiling, in_place, packing, scratch, tasks, work in launches:
             # Plain tuples in the order of AttentionJob: building one costs 0.5 µs.

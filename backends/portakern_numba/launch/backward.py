@@ -75,10 +75,11 @@ def prepare_backward(form: BackwardCall) -> Run:
     extras = has_extras(form.scoring) or form.addend is not None or is_sparse
     stored = pair_dtype(form)
     kernel = load_kernel("backward.differentiate", precision.acc_dtype, stored, extras)
-    shapes = [] if form.addend is None else [f"scoring.{form.addend}.shape"]
-    find_plan = memoise(form, partial(_plan, form, precision), "kv.kv_len", *shapes)
     if is_sparse:
         find_plan = memoise(form, partial(_plan_lists, form, precision), *BLOCK_SIZES)
+    else:
+        shapes = [] if form.addend is None else [f"scoring.{form.addend}.shape"]
+        find_plan = memoise(form, partial(_plan, form, precision), "kv.kv_len", *shapes)
 
     def run(call: BackwardCall) -> Results:
         band, tiling, chains, dbias_shape, pitch, scratch, tasks, work = find_plan(call)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from portakern._contract import get_num_threads
-from portakern._contract.backend import Run, allocate
+from portakern._contract.backend import Run
 from portakern._contract.calls import AttentionCall, BackwardCall, ListingCall, Results
 from portakern._contract.dtypes import Array
 from portakern._contract.key_range import band_of
@@ -33,6 +33,7 @@ from portakern_numba.launch.planning import (
     precision_of,
     round_up,
 )
+from portakern_numba.launch.results import prepare_results
 from portakern_numba.runtime.loading import load_kernel
 from portakern_numba.runtime.team import launch
 
@@ -59,19 +60,11 @@ class _Plan(NamedTuple):
 def prepare_neighbors(form: AttentionCall) -> Run:
     precision = precision_of(form.q)
     kernel = load_kernel("neighbors.attend", precision.acc_dtype, None, True)
-    rows = form.q.shape[:3]
-    shape = *rows, form.kv.value_dim
+    place_results = prepare_results(form)
 
     def run(call: AttentionCall) -> Results:
         lists, plan = _plan_call(call, precision)
-        out, lse = call.out, call.lse_out
-        if out is None:
-            dtype = precision.acc_dtype if form.unrounded else call.q.dtype
-            out = allocate(np.empty, shape, dtype, form.seq_major)
-        if form.return_rest:
-            lse = np.empty((*rows, 2), precision.acc_dtype)
-        elif form.return_lse and lse is None:
-            lse = np.empty(rows, precision.acc_dtype)
+        out, lse = place_results(call)
         inputs = call.q, call.kv, call.scoring, lists, band_of(call), plan.patching
         job = NeighborJob(*inputs, call.sinks, out, lse)
         tasks = plan.chains * plan.patching.blocks

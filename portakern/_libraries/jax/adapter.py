@@ -230,12 +230,15 @@ def _run_in_either_mode(
     return tuple(call_transposably(run, replay, *arrays.values()))
 
 
+def _floats(arrays: dict[str, Array]) -> list[str]:
+    return [name for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
+
+
 def _run_and_save(
     blank: Call, backend: str | None, primals: dict[str, Any]
 ) -> tuple[Results, Any]:
     arrays = {name: primal.value for name, primal in primals.items()}
-    floats = [n for n, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
-    wanted = tuple(name for name in floats if primals[name].perturbed)
+    wanted = tuple(name for name in _floats(arrays) if primals[name].perturbed)
     asked, call = blank, replace(blank, **arrays)
     if needs_rest(call) and gives_rest(backend or LIBRARY.native_backend(call.q), call):
         asked = replace(blank, return_rest=True)
@@ -264,8 +267,7 @@ def _with_tangents(
 ) -> tuple[Results, Results]:
     """Differentiate a replay, which JAX can also transpose."""
     (arrays,), (given,) = primals, tangents
-    floats = [n for n, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
-    wanted = tuple(name for name in floats if not isinstance(given[name], SymbolicZero))
+    wanted = tuple(x for x in _floats(arrays) if not isinstance(given[x], SymbolicZero))
     pullback = Pullback(LIBRARY, jax.vjp, backend, blank, wanted)
     inputs, moves = ([each[name] for name in wanted] for each in (arrays, given))
     _, changes = jax.jvp(pullback.replay(replace(blank, **arrays)), inputs, moves)

@@ -32,6 +32,4 @@ def test_passes_with_every_operation_run(machine):
 def test_fails_when_kernels_write_nothing(machine, capsys):
     machine.dry = True
     assert main(COMMAND) == 1
-    without_kernel = {"attention_weights", runner.FLOAT8}
-    runs = len(runner.CASES.keys() - without_kernel) * len(runner.SHAPES)
-    assert f"{runs} MISMATCH" in capsys.readouterr().out
+    assert "30 MISMATCH" in capsys.readouterr().out

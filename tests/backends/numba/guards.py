@@ -17,7 +17,7 @@ from tests.support.targets import Target
 
 PAGE = mmap.PAGESIZE
 EDGES = ("end", "start")
-_PLANNERS = "attention backward gradients indexer merge neighbors rope"
+_PLANNERS = "attention backward gradients indexer merge neighbors results rope"
 _NO_ACCESS = 0
 
 _mprotect = ctypes.CDLL(None).mprotect
