@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import array_api_compat.torch
 import torch
-from torch.compiler import is_exporting
+from torch.compiler import is_compiling, is_exporting
 
 from portakern._contract.calls import (
     AttentionCall,
@@ -27,6 +27,7 @@ from portakern._libraries.gradients import (
     with_constant_float8,
 )
 from portakern._libraries.numpy import LIBRARY as NUMPY
+from portakern._libraries.torch import flops
 from portakern._libraries.torch.autocast import without_autocast
 from portakern._libraries.torch.eager import (
     EagerTorch,
@@ -54,6 +55,8 @@ class TorchLibrary(EagerTorch):
         asked = complete(call)
         if needs_rest(call) and _may_train(*arrays_of(call).values()):
             asked = replace(asked, return_rest=True)
+        if not is_compiling():
+            flops.tell_counters(torch.ops.portakern.run)
         results = torch.ops.portakern.run(*encode(asked), route.requested)
         return tuple(results[: len(call.results)])
 
@@ -214,3 +217,4 @@ def _vjp(function: Callable[..., Results], *inputs: Array) -> tuple[Results, Any
 
 
 _run.register_autograd(_backward, setup_context=_save)
+flops.register(torch.ops.portakern.run)
