@@ -14,14 +14,18 @@ from portakern._contract.calls import AttentionCall, BackwardCall, RopeCall
 from portakern._libraries.torch.encoding import decode
 
 
-def count(tensors: Any, ints: Any, floats: Any, spelling: str, *_: Any, **__: Any) -> Any:
+def count(
+    tensors: Any, ints: Any, floats: Any, spelling: str, *_: Any, **__: Any
+) -> Any:
     call = decode(tensors, ints, floats, spelling)
     if isinstance(call, RopeCall):
         return 0
     channels, keys = call.q.shape[-1], call.kv.kv_len
     if isinstance(call, (AttentionCall, BackwardCall)):
         dims = channels, call.kv.value_dim
-        channels = sum(dims) if isinstance(call, AttentionCall) else 3 * dims[0] + 2 * dims[1]
+        channels = (
+            sum(dims) if isinstance(call, AttentionCall) else 3 * dims[0] + 2 * dims[1]
+        )
         if call.indices is not None:
             keys = call.indices.shape[-1] * (call.k_block or 1)
     return 2 * prod(call.q.shape[:-1]) * keys * channels

@@ -29,7 +29,10 @@ def is_ours(q: Array, k: Array, v: Array, *addends: Array | None) -> bool:
         return False
     if 0 in (q.size, v.size) or heads % kv_heads:
         return False
-    scores, given = (*batch, heads, q_len, kv_len), [x for x in addends if x is not None]
+    scores, given = (
+        (*batch, heads, q_len, kv_len),
+        [x for x in addends if x is not None],
+    )
     if not all(broadcasts(padded(x.shape, q.ndim), scores) for x in given):
         return False
     arrays = q, k, v, *given

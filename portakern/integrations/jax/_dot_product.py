@@ -98,11 +98,15 @@ def _are_usual(
 ) -> bool:
     if q.ndim != 4 or k.shape != v.shape or (mask is not None and mask.dtype != bool):
         return False
-    if any(x is not None and (x.shape, x.dtype) != (q.shape[:1], "int32") for x in lengths):
+    if any(
+        x is not None and (x.shape, x.dtype) != (q.shape[:1], "int32") for x in lengths
+    ):
         return False
     if bias is not None and jnp.iscomplexobj(bias):
         return False
-    return window is None or (len(window) == 2 and all(is_int(x) and x >= 0 for x in window))
+    return window is None or (
+        len(window) == 2 and all(is_int(x) and x >= 0 for x in window)
+    )
 
 
 def _key_stops(q: Array, k: Array, q_stops: Array, stops: Array) -> Array:

@@ -95,13 +95,19 @@ def flax_attention(
 
 def _promoted(arrays: tuple[Array, ...], dtype: Any) -> list[Array]:
     arrays = tuple(map(jnp.asarray, arrays))
-    if dtype is None and not jnp.issubdtype(dtype := jnp.result_type(*arrays), jnp.inexact):
+    if dtype is None and not jnp.issubdtype(
+        dtype := jnp.result_type(*arrays), jnp.inexact
+    ):
         dtype = jnp.promote_types(dtype, jnp.float32)
     return [x.astype(dtype) for x in arrays]
 
 
-def _attend(q: Array, k: Array, v: Array, bias: Array, mask: Array, **options: Any) -> Any:
-    return attention(q, k, v, bias=bias, mask=mask, q_offset=0, layout="bshd", **options)
+def _attend(
+    q: Array, k: Array, v: Array, bias: Array, mask: Array, **options: Any
+) -> Any:
+    return attention(
+        q, k, v, bias=bias, mask=mask, q_offset=0, layout="bshd", **options
+    )
 
 
 def _head_by_head(attend: Callable[..., Array], *arrays: Array) -> Array:
@@ -116,8 +122,14 @@ def _head_by_head(attend: Callable[..., Array], *arrays: Array) -> Array:
     def mapped(*arrays: Array) -> Array:
         if arrays[0].ndim == 2:
             return attend(*arrays)
-        axes = [None if x is None or (i and len(x) == 1) else 0 for i, x in enumerate(arrays)]
-        shared = [x[0] if x is not None and a is None else x for x, a in zip(arrays, axes, strict=True)]
+        axes = [
+            None if x is None or (i and len(x) == 1) else 0
+            for i, x in enumerate(arrays)
+        ]
+        shared = [
+            x[0] if x is not None and a is None else x
+            for x, a in zip(arrays, axes, strict=True)
+        ]
         return jax.vmap(mapped, axes)(*shared)
 
     arrays = *(x.swapaxes(-3, -2) for x in (q, k, v)), bias, mask

@@ -35,6 +35,8 @@ def attend_mapped(arguments: dict[str, Any]) -> Any:
                 x, axis = _functorch._unwrap_batched(value, vmap.level())
                 x = x[None] if axis is None else x.movedim(axis, 0)
                 is_main = name in ("q", "k", "v")
-                lowered[name] = x.expand(vmap.batch_size(), *x.shape[1:]) if is_main else x
+                lowered[name] = (
+                    x.expand(vmap.batch_size(), *x.shape[1:]) if is_main else x
+                )
         out = attend_mapped(arguments | lowered)
     return _functorch._add_batch_dim(out, 0, vmap.level())

@@ -77,7 +77,9 @@ def _kernel(attempt: Function, hand_over: Function) -> Function:
 
 
 def _register() -> list[torch.library.Library]:
-    everything, aten = (torch.library.Library(x, "IMPL", _KEY_NAME) for x in ("_", "aten"))
+    everything, aten = (
+        torch.library.Library(x, "IMPL", _KEY_NAME) for x in ("_", "aten")
+    )
     everything.fallback(torch.library.fallthrough_kernel)
     aten.impl("scaled_dot_product_attention", _kernel(_sdpa.attempt, _sdpa.hand_over))
     fused = _kernel(_fused.attempt, torch._native_multi_head_attention)

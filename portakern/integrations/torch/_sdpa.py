@@ -80,7 +80,9 @@ def attempt(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """Return the result, or None to leave the call to PyTorch."""
-    if not (is_worth_it(q, k, dropout) and are_ours(q, k, v, mask)):
+    if not (are_ours(q, k, v) and is_worth_it(q, k, dropout)):
+        return None
+    if mask is not None and not are_ours(mask):
         return None
     if not _are_plain(dropout, causal, scale, enable_gqa):
         return None
