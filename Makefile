@@ -6,7 +6,7 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 ARM := .venv-arm
 
 .PHONY: demo test test-arm lint docs bench bench-bfloat16 bench-serving
-.PHONY: bench-patterns warm-kernels warm-bytecode
+.PHONY: bench-patterns bench-dropins warm-kernels warm-bytecode
 
 demo: .venv/installed
 	$(BIN)/python -m portakern check
@@ -56,6 +56,11 @@ bench-serving: .venv/tools
 bench-patterns: .venv/tools
 	$(BIN)/python -m benches -s patterns -s grid_memory --json docs/results/patterns/cpu.json
 	$(BIN)/python -m benches.report docs/results/patterns/cpu.json
+
+bench-dropins: .venv/tools
+	$(BIN)/python -m benches -s dropin_calls -s dropin_models \
+		--json docs/results/dropins/cpu.json
+	$(BIN)/python -m benches.report docs/results/dropins/cpu.json
 
 $(ARM)/installed: .venv/installed
 	micromamba create --quiet --yes --prefix $(abspath $(ARM)) --channel conda-forge \

@@ -28,7 +28,15 @@ SECTIONS = (
     "sweep",
 )
 # These have results files of their own, so that each can be measured on another CPU.
-ON_REQUEST = ("bfloat16", "serving", "cache_memory", "model", "patterns", "grid_memory")
+ON_REQUEST: tuple[str, ...] = (
+    "bfloat16",
+    "serving",
+    "cache_memory",
+    "model",
+    "patterns",
+    "grid_memory",
+)
+ON_REQUEST += ("dropin_calls", "dropin_models")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

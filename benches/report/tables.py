@@ -137,6 +137,20 @@ COLUMNS: dict[str, Sequence[Column]] = {
 COLUMNS |= {
     "serving": COLUMNS["workloads"],
     "patterns": COLUMNS["workloads"],
+    "dropin_calls": [
+        *(_NAME, _SHAPE),
+        Column("Run by", 9, lambda row: "portakern" if row["taken"] else "original"),
+        *(_OURS._replace(title="Drop-in"), _PEER_TIME._replace(title="Original")),
+        *(_SPEEDUP._replace(title="Ratio"), _TARGET),
+    ],
+    "dropin_models": [
+        *(_NAME, _SHAPE._replace(title="Rows x tokens", width=13)),
+        *(
+            _OURS._replace(title="In patch()"),
+            _PEER_TIME._replace(title="Stock"),
+            _SPEEDUP,
+        ),
+    ],
     "cache_memory": COLUMNS["memory"],
     "grid_memory": [
         *COLUMNS["memory"][:-1],

@@ -1,6 +1,6 @@
 """Time whole models inside ``patch()``, beside the same code outside it.
 
-Their weights are random, and they have few layers, since each layer takes as long as the next.
+Their weights are random. They have few layers, since each takes as long as the next.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,7 +34,9 @@ class Case(NamedTuple):
     training: bool = False
 
 
-def encoder(rows: int, tokens: int, dropout: float = 0.0, padded: bool = False) -> Model:
+def encoder(
+    rows: int, tokens: int, dropout: float = 0.0, padded: bool = False
+) -> Model:
     """Of MiniLM's sizes. If it is padded, rows are from a quarter full to full."""
     layer = nn.TransformerEncoderLayer(384, 12, 1536, dropout, "gelu", batch_first=True)
     module = nn.TransformerEncoder(layer, 2)
@@ -58,10 +60,10 @@ def decoder(rows: int, tokens: int) -> Model:
 def decoder_step(rows: int, tokens: int) -> Model:
     module, prompt = decoder(rows, tokens).module, torch.randint(256, (rows, tokens))
     with torch.no_grad():
-        cache = module(prompt[:, :-1]).past_key_values
+        cache = module(prompt[:, :-1]).cache
 
     def step() -> Any:
-        out = module(prompt[:, -1:], past_key_values=cache).last_hidden_state
+        out = module(prompt[:, -1:], cache=cache).last_hidden_state
         cache.crop(-1)
         return out
 
@@ -83,9 +85,15 @@ def video(rows: int, tokens: int) -> Model:
     """One block of Wan, with a third of the 1.3B model's heads, on four frames."""
     from diffusers import WanTransformer3DModel
 
-    module = WanTransformer3DModel(num_attention_heads=4, ffn_dim=2048, num_layers=1, text_dim=512)
+    module = WanTransformer3DModel(
+        num_attention_heads=4, ffn_dim=2048, num_layers=1, text_dim=512
+    )
     side = 2 * int((tokens // 4) ** 0.5)
-    inputs = torch.randn(rows, 16, 4, side, side), torch.ones(rows), torch.randn(rows, 128, 512)
+    inputs = (
+        torch.randn(rows, 16, 4, side, side),
+        torch.ones(rows),
+        torch.randn(rows, 128, 512),
+    )
     return Model(module, lambda: module(*inputs).sample)
 
 
@@ -130,11 +138,15 @@ def measure(case: Case, settings: Settings) -> Row:
     model = case.build(case.rows, case.tokens)
     sides = {OURS: patch()(partial(_step, model)), "stock": partial(_step, model)}
     drops = any(isinstance(x, nn.Dropout) and x.p for x in model.module.modules())
-    model.module.train(case.training and not drops)  # Each side would drop other weights.
+    model.module.train(
+        case.training and not drops
+    )  # Each side would drop other weights.
     _check(case.name, sides[OURS](), sides["stock"]())
     model.module.train(case.training)
     is_short = case.build is decoder_step
-    timings = take_turns(sides, settings.effort.in_short_turns() if is_short else settings.effort)
+    timings = take_turns(
+        sides, settings.effort.in_short_turns() if is_short else settings.effort
+    )
     about = {"name": case.name, "shape": f"{case.rows} x {case.tokens}"}
     return about | compare(timings.pop(OURS), timings)
 

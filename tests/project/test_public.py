@@ -83,6 +83,18 @@ def test_nothing_else_is_public():
     assert untyped_signature(transformers.register) == "()"
 
 
+def test_the_drop_ins():
+    from portakern.integrations import jax, torch
+
+    assert torch.__all__ == ["patch", "scaled_dot_product_attention"]
+    assert jax.__all__ == ["dot_product_attention", "flax_attention"]
+    assert untyped_signature(torch.patch) == "()"
+    assert untyped_signature(torch.scaled_dot_product_attention) == (
+        "(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, "
+        "scale=None, enable_gqa=False)"
+    )
+
+
 def test_importing_loads_no_compiler_and_no_framework(python):
     loaded = python("""
         import sys, numpy as np, portakern as pk

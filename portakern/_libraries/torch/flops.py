@@ -1,7 +1,7 @@
 """Tell ``FlopCounterMode`` what our operator computes.
 
-It follows PyTorch's rule for attention: only matrix products count, hidden pairs count too,
-and the backward pass repeats the first product.
+It follows PyTorch's rule for attention: only matrix products count, hidden pairs count
+too, and the backward pass repeats the first product.
 """
 
 from math import prod

@@ -9,9 +9,13 @@ from portakern._arguments.frame import broadcasts
 from portakern._contract.dtypes import FLOATS, Array
 from portakern._libraries.jax.adapter import LIBRARY
 from portakern._libraries.jax.sharding import is_spread
+from portakern.integrations._work import count_scores
 
-# In multiply-adds. Below it, a callback from XLA costs more than the kernel saves.
-LEAST_WORK = 2**18
+# In scores. With fewer, a callback from XLA costs more than the kernel saves.
+LEAST_WORK = 2**17
+_NARROW = (
+    64  # With wider heads, more of the time is in products, which XLA does as well.
+)
 
 
 def is_ours(q: Array, k: Array, v: Array, *addends: Array | None) -> bool:
@@ -29,10 +33,8 @@ def is_ours(q: Array, k: Array, v: Array, *addends: Array | None) -> bool:
         return False
     if 0 in (q.size, v.size) or heads % kv_heads:
         return False
-    scores, given = (
-        (*batch, heads, q_len, kv_len),
-        [x for x in addends if x is not None],
-    )
+    scores = *batch, heads, q_len, kv_len
+    given = [x for x in addends if x is not None]
     if not all(broadcasts(padded(x.shape, q.ndim), scores) for x in given):
         return False
     arrays = q, k, v, *given
@@ -40,7 +42,8 @@ def is_ours(q: Array, k: Array, v: Array, *addends: Array | None) -> bool:
         return False
     # Outside a trace, the original runs one operation at a time, and is always slower.
     is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
-    return not is_traced or prod(scores) * (dim + value_dim) >= LEAST_WORK
+    least = LEAST_WORK * (max(dim, value_dim, _NARROW) / _NARROW) ** 2
+    return not is_traced or count_scores(prod(scores[:-2]), q_len, kv_len) >= least
 
 
 def padded(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:

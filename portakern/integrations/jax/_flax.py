@@ -21,7 +21,7 @@ def flax_attention(
     bias: Array | None = None,
     mask: Array | None = None,
     broadcast_dropout: bool = True,
-    dropout_rng: Array | None = None,
+    dropout_rng: Array = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
     dtype: Any = None,
@@ -55,7 +55,7 @@ def flax_attention(
     bias, mask = of_rank(bias, q.ndim), of_rank(mask, q.ndim)
     mask = None if mask is None else mask.astype(bool)
     rate = 0.0 if deterministic else max(dropout_rate, 0.0)
-    hooks = {
+    hooks: dict[str, Any] = {
         "einsum_dot_general": einsum_dot_general,
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
         "attn_weights_value_einsum": attn_weights_value_einsum,
@@ -95,10 +95,10 @@ def flax_attention(
 
 def _promoted(arrays: tuple[Array, ...], dtype: Any) -> list[Array]:
     arrays = tuple(map(jnp.asarray, arrays))
-    if dtype is None and not jnp.issubdtype(
-        dtype := jnp.result_type(*arrays), jnp.inexact
-    ):
-        dtype = jnp.promote_types(dtype, jnp.float32)
+    if dtype is None:
+        dtype = jnp.result_type(*arrays)
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            dtype = jnp.promote_types(dtype, jnp.float32)
     return [x.astype(dtype) for x in arrays]
 
 
@@ -111,7 +111,7 @@ def _attend(
 
 
 def _head_by_head(attend: Callable[..., Array], *arrays: Array) -> Array:
-    """Share one pattern of dropout: under ``vmap``, each head is the first of its call."""
+    """Share a pattern of dropout: under ``vmap``, each head is its call's first."""
     q, k, v, bias, mask = arrays
     group = q.shape[-2] // k.shape[-2]
 

@@ -1,7 +1,7 @@
 """Have ``torch.utils.checkpoint`` recompute with the attention that it first ran.
 
-It restores autocast by itself, and has no hook for other state. So a backward pass outside
-`patch` would find other saved tensors, or silently drop other weights.
+It restores autocast by itself, and has no hook for other state. So a backward pass
+outside `patch` would find other saved tensors, or silently drop other weights.
 """
 
 import sys

@@ -8,6 +8,7 @@ from torch.nn.functional import linear
 
 from portakern._ops.attention import attention
 from portakern._ops.packed import packed_key_range
+from portakern.integrations.torch._choice import ON_AMX, are_ours, is_worth_fusing
 
 _PADDING = 1  # the `mask_type` of (batch, keys); any other mask has the scores' axes
 
@@ -30,9 +31,17 @@ def attempt(
     """Do as ``torch._native_multi_head_attention`` does, or return None."""
     if need_weights or not (x is key is value) or x.dim() != 3:
         return None
+    others = weight, bias, out_weight, out_bias, *(() if mask is None else (mask,))
+    if not (are_ours(x, nested=mask is None) and are_ours(*others)):
+        return None
+    if x.dtype in ON_AMX or (ON_AMX and torch.is_autocast_enabled("cpu")):
+        return None
+    if not is_worth_fusing(x, width, heads):
+        return None
 
     def attend(tokens: Tensor, **options: Any) -> Tensor:
-        q, k, v = linear(tokens, weight, bias).unflatten(-1, (3, heads, -1)).unbind(-3)
+        projected = torch.unflatten(linear(tokens, weight, bias), -1, (3, heads, -1))
+        q, k, v = projected.unbind(-3)
         out = attention(q, k, v, layout="bshd", **options)
         return linear(out.flatten(-2), out_weight, out_bias)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import _C, _ops
+from torch.compiler import config
 
 from portakern.integrations.torch import _fused, _sdpa
 from portakern.integrations.torch._checkpoints import repeat_in_checkpoints
@@ -46,21 +47,22 @@ def patch() -> Iterator[None]:
             yield
         return
     # The compiler's cache on disk does not see the key, and other programs share it.
-    tag = torch.compiler.config.cache_key_tag.removesuffix(_CACHE_TAG) + _CACHE_TAG
-    with (
-        torch.compiler.config.patch(cache_key_tag=tag),
-        _C._IncludeDispatchKeyGuard(_KEY),
-    ):
-        yield
+    tag = config.cache_key_tag
+    config.cache_key_tag = tag.removesuffix(_CACHE_TAG) + _CACHE_TAG
+    try:
+        with _C._IncludeDispatchKeyGuard(_KEY):
+            yield
+    finally:
+        config.cache_key_tag = tag
 
 
 class _InCompiledCode(torch.overrides.TorchFunctionMode):
-    """The compiler cannot follow a change of keys. It follows this, at no later cost."""
+    """The compiler cannot follow a change of keys. It follows this instead."""
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        if function is _sdpa.original:
+        if function is _C._nn.scaled_dot_product_attention:
             function = _sdpa.scaled_dot_product_attention
         return function(*arguments, **(options or {}))
 
@@ -77,9 +79,8 @@ def _kernel(attempt: Function, hand_over: Function) -> Function:
 
 
 def _register() -> list[torch.library.Library]:
-    everything, aten = (
-        torch.library.Library(x, "IMPL", _KEY_NAME) for x in ("_", "aten")
-    )
+    library: Any = torch.library.Library
+    everything, aten = (library(x, "IMPL", _KEY_NAME) for x in ("_", "aten"))
     everything.fallback(torch.library.fallthrough_kernel)
     aten.impl("scaled_dot_product_attention", _kernel(_sdpa.attempt, _sdpa.hand_over))
     fused = _kernel(_fused.attempt, torch._native_multi_head_attention)
@@ -87,7 +88,7 @@ def _register() -> list[torch.library.Library]:
     # Such operators as torch.cond and FlexAttention dispatch in Python, by these lists.
     _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
     for operator in _ops._higher_order_ops.values():
-        operator.fallthrough(_KEY)
+        operator.fallthrough(_KEY)  # type: ignore[no-untyped-call]
     return [everything, aten]
 
 

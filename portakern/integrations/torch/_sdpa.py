@@ -3,7 +3,7 @@
 Whatever is unusual goes to PyTorch's own, which so raises all the errors.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch._C._nn import scaled_dot_product_attention as original
 
 from portakern._libraries.torch.eager import is_transforming
 from portakern._ops.attention import attention
-from portakern.integrations.torch._choice import are_ours, is_worth_it
+from portakern.integrations.torch._choice import ON_AMX, are_ours, is_tiny, is_worth_it
 from portakern.integrations.torch._mapped import attend_mapped
 from portakern.integrations.torch._shapes import aligned, is_fused
 
@@ -80,16 +80,20 @@ def attempt(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """Return the result, or None to leave the call to PyTorch."""
-    if not (are_ours(q, k, v) and is_worth_it(q, k, dropout)):
+    if is_tiny(q, k):
+        return None
+    if not (are_ours(q, k, v) and _are_plain(dropout, causal, scale, enable_gqa)):
+        return None
+    if not is_worth_it(q, k, v, dropout, causal):
         return None
     if mask is not None and not are_ours(mask):
-        return None
-    if not _are_plain(dropout, causal, scale, enable_gqa):
         return None
     if torch.is_autocast_enabled("cpu"):
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
         mask = mask if mask is None else _autocast(mask)
     if not (q.dtype == k.dtype == v.dtype and q.dtype in _FLOATS):
+        return None
+    if q.dtype in ON_AMX and not dropout:
         return None
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, q.dtype):
         return None
@@ -108,8 +112,9 @@ def attempt(
     if mask is not None:  # As a mask, a float's lowest value would hide its key.
         options["mask" if mask.dtype is torch.bool else "bias"] = mask
     if is_transforming():
-        return attend_mapped({"q": q, "k": k, "v": v} | options)
-    return _like_query(q, k, v, options) if fused else attention(q, k, v, **options)
+        return cast(Tensor, attend_mapped({"q": q, "k": k, "v": v} | options))
+    out = _like_query(q, k, v, options) if fused else attention(q, k, v, **options)
+    return cast(Tensor, out)
 
 
 def _are_plain(dropout: Any, causal: Any, scale: Any, grouped: Any) -> bool:
@@ -126,12 +131,10 @@ def _autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype("cpu")) if is_cast else x
 
 
-def _like_query(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+def _like_query(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
     """Order the result's memory as the fused kernel does. Models go on with `view`."""
-    out: Tensor
     if q.is_contiguous() or (like := torch.empty_like(q)).is_contiguous():
-        out = attention(q, k, v, **options)
-        return out
+        return attention(q, k, v, **options)
     swapped = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     out = attention(*swapped, layout="bshd", **options).transpose(1, 2)
     return out if like.transpose(1, 2).is_contiguous() else like.copy_(out)

@@ -32,10 +32,8 @@ def aligned(
         mask = _of_rank(mask, rank)
         if not broadcasts(mask.shape, (*scored, q_len, kv_len)):
             return None  # It is added to the scores in place, so it cannot grow them.
-    full, kv_heads = (
-        _broadcast(scored, value_rows),
-        _broadcast(k.shape[-3:-2], v.shape[-3:-2]),
-    )
+    full = _broadcast(scored, value_rows)
+    kv_heads = _broadcast(k.shape[-3:-2], v.shape[-3:-2])
     if full is None or kv_heads is None:
         return None
     shared = [*full[:-1], *kv_heads]  # One head of keys is a group, and is read once.

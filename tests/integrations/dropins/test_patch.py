@@ -104,6 +104,22 @@ def test_nested_tensors_are_packed(kernels):
     assert kernels[0].q.shape[-2] == 17
 
 
+@torch.no_grad()
+def test_the_fused_path_hands_over_what_it_should(kernels, monkeypatch, amx):
+    monkeypatch.undo()
+    model, long = layer().eval(), torch.randn(torch.get_num_threads(), 1024, 32)
+    nested = torch.nested.nested_tensor([*X])
+    with patch():
+        model(X), model(nested), model(X[:, :0])
+        assert not kernels
+        model(long)
+        assert len(kernels) == 1
+        amx.append(torch.bfloat16)
+        model.bfloat16()(long.bfloat16())
+        model.to("meta")(long.bfloat16().to("meta"))
+    assert len(kernels) == 1
+
+
 def test_a_decoder(kernels):
     model = nn.TransformerDecoderLayer(32, 4, 16, 0.0, batch_first=True)
     run = partial(model, X, X[:, :5], FUTURE, tgt_is_causal=True)
@@ -194,7 +210,7 @@ def test_each_thread_has_its_own_switch(kernels):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_checkpoint_is_recomputed_inside_the_patch(kernels, reentrant, nested):
-    """Even if the backward pass is outside it, where PyTorch would drop other weights."""
+    """Even if the backward pass is outside, where PyTorch drops other weights."""
     model, gradients = layer(0.3), []
     saved = partial(checkpoint, model, use_reentrant=reentrant)
     for run in (
@@ -236,7 +252,10 @@ def test_a_compiled_model_switches_both_ways(kernels, training):
         expected = step(model, compiled)
         assert not kernels
         with patch():
-            assert_close(step(model, compiled), expected, atol=2e-5, rtol=2e-5)
+            for _ in range(
+                2
+            ):  # PyTorch inspects a graph's first run, out of our sight.
+                assert_close(step(model, compiled), expected, atol=2e-5, rtol=2e-5)
         assert kernels
         kernels.clear()
         step(model, compiled)

@@ -217,11 +217,36 @@ def test_size_decides_who_runs_and_not_what_comes_out(kernels, monkeypatch):
     assert len(kernels) == len(masks)
 
 
-def test_only_large_calls_are_taken(kernels, monkeypatch):
+@pytest.mark.parametrize(
+    ("shape", "grad", "options", "is_taken"),
+    [
+        ((1, 4, 16, 32), False, {}, False),
+        ((1, 4, 512, 32), False, {}, True),
+        ((1, 4, 512, 32), True, {}, False),
+        ((1, 4, 1024, 32), True, {"is_causal": True}, True),
+        ((1, 4, 512, 32), True, {"dropout_p": 0.1}, True),
+        ((1, 4, 384, 32), True, {"dropout_p": 0.1}, False),
+        ((1, 4, 384, 32), False, {"dropout_p": 0.1}, False),
+        ((1, 1, 1024, 256), False, {}, True),
+        ((1, 1, 1024, 256), True, {}, False),
+        ((1, 1, 512, 512), False, {}, False),
+    ],
+)
+def test_only_calls_that_gain_are_taken(
+    kernels, monkeypatch, shape, grad, options, is_taken
+):
     monkeypatch.undo()
-    sdpa(*qkv())
-    assert not kernels
-    sdpa(*qkv(1, 4, 512, 32), is_causal=True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    sdpa(*qkv(*shape, grad=grad), **options)
+    assert bool(kernels) == is_taken
+
+
+def test_pytorch_keeps_what_it_runs_on_amx(kernels, amx):
+    amx.append(torch.bfloat16)
+    with torch.autocast("cpu"):
+        sdpa(*qkv())
+        assert not kernels
+        sdpa(*qkv(), dropout_p=0.1)
     assert kernels
 
 
@@ -333,7 +358,7 @@ def test_a_compiled_graph_hands_over_small_calls(kernels, monkeypatch):
     monkeypatch.undo()
     compiled = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="eager")
     for length, calls in ((9, 0), (1024, 1), (11, 1)):
-        inputs = qkv(2, 4, length, 32)
+        inputs = qkv(1 + torch.get_num_threads() // 2, 4, length, 32)
         assert_close(
             compiled(*inputs, is_causal=True), original(*inputs, is_causal=True)
         )
