@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import portakern
 from portakern._contract.backend import DeclinedError
+from portakern._contract.dtypes import FLOATS
 from portakern._dispatch import MODULES, load
 from portakern._selfcheck.runner import check
+from portakern._selfcheck.versions import describe_machine
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,6 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     checker.add_argument(
         "--backend", choices=MODULES, help="default: all that are available"
     )
+    checker.add_argument(
+        "--dtype", action="append", choices=FLOATS, help="repeat it for several"
+    )
+    checker.add_argument(
+        "names", nargs="*", metavar="NAME", help="run cases whose name has this text"
+    )
     options = parser.parse_args(argv)
 
     named = getattr(options, "backend", None)
@@ -26,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     available = [name for name in ([named] if named else MODULES) if _report(name)]
     if options.command is None:
         return 0
-    return 0 if available and check(available) else 1
+    print(describe_machine())
+    return 0 if available and check(available, options.dtype, options.names) else 1
 
 
 def _report(name: str) -> bool:

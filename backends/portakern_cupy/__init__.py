@@ -13,7 +13,7 @@ from portakern_cupy.launch.rope import prepare_rope
 from portakern_cupy.launch.sparse import prepare_sparse
 from portakern_cupy.launch.sparse_backward import prepare_sparse_backward
 from portakern_cupy.runtime.gpu import describe
-from portakern_cupy.runtime.queue import once_for_each_gpu
+from portakern_cupy.runtime.program import as_programs
 
 __all__ = ["DTYPES", "OPERATIONS", "describe"]
 
@@ -37,24 +37,24 @@ _CACHE = f"{_KEYS} v v_scale v_factor"
 
 OPERATIONS = {
     "rope": Operation(
-        once_for_each_gpu(prepare_rope),
+        as_programs(prepare_rope),
         "q k cos sin offset offsets positions interleaved inverse "
         "q_weight k_weight eps seq_major q_out k_out",
     ),
     "attention": Operation(
-        once_for_each_gpu(prepare_attention), f"q {_CACHE} {_SCORING} {_FORWARD}"
+        as_programs(prepare_attention), f"q {_CACHE} {_SCORING} {_FORWARD}"
     ),
     "sparse_attention": Operation(
-        once_for_each_gpu(prepare_sparse), f"q {_CACHE} {_LISTS} {_FORWARD}"
+        as_programs(prepare_sparse), f"q {_CACHE} {_LISTS} {_FORWARD}"
     ),
     "attention_backward": Operation(
-        once_for_each_gpu(prepare_backward), f"{_BACKWARD} {_SCORING} return_dmask"
+        as_programs(prepare_backward), f"{_BACKWARD} {_SCORING} return_dmask"
     ),
     "sparse_attention_backward": Operation(
-        once_for_each_gpu(prepare_sparse_backward), f"{_BACKWARD} {_LISTS}"
+        as_programs(prepare_sparse_backward), f"{_BACKWARD} {_LISTS}"
     ),
     "lightning_indexer": Operation(
-        once_for_each_gpu(prepare_indexer),
+        as_programs(prepare_indexer),
         f"q {_KEYS} scale {_KEY_RANGE} weights top_k return_scores seq_major "
         "indices_out scores_out",
     ),

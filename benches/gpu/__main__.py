@@ -1,35 +1,22 @@
 """Check and time the CUDA kernels on a real GPU, in under ten minutes.
 
-It needs CuPy, PyTorch, pytest and Hypothesis, but portakern may be a bare checkout:
-PYTHONPATH=.:backends python -m benches.gpu
+It needs CuPy, PyTorch, pytest and Hypothesis beside portakern's dependencies. It runs
+this checkout's code, which need not be installed.
 """
 
 import argparse
 import json
+import time
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import portakern as pk
-import portakern_cupy
-from benches.gpu import checks
+from benches.gpu.processes import ROOT, Outcome, Runner
+from benches.gpu.steps import STEPS, Steps
 from benches.harness.timing import format_seconds
-from portakern._contract.backend import DeclinedError
-
-# Each step is cut off after this many seconds, so that the later ones still run.
-SECONDS = {"suite": 220, "streams": 40, "targets": 180, "sanitizer": 120}
 
 
-STEPS = {
-    "suite": checks.suite,
-    "streams": checks.streams,
-    "targets": checks.targets,
-    "sanitizer": checks.sanitizer,
-}
-
-
-def summary(outcome: dict[str, Any]) -> str:
+def summary(outcome: Outcome) -> str:
     if "timings" not in outcome:
         verdict = {0: "ok", None: "NOT RUN"}.get(outcome["status"], "FAILED")
         return f"{verdict}: {''.join(outcome['output'].strip().splitlines()[-1:])}"
@@ -45,27 +32,38 @@ def summary(outcome: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benches.gpu", description=__doc__)
-    parser.add_argument("-s", "--step", action="append", choices=STEPS)
-    default = checks.ROOT / "benches" / "results" / "gpu.json"
-    parser.add_argument("--json", type=Path, default=default, metavar="FILE")
-    options = parser.parse_args(argv)
-    try:
-        gpu = portakern_cupy.describe()
-    except DeclinedError as reason:
-        raise SystemExit(f"nothing was run: {reason}") from None
+    add = parser.add_argument
+    add("-s", "--step", action="append", choices=STEPS, help="repeat it for several")
+    add("--json", type=Path, default=ROOT / "build" / "gpu.json", metavar="FILE")
+    add("--seconds", type=float, default=540, help="for all steps (default: 540)")
+    add("--rehearse", action="store_true", help="run a little of each, with no GPU")
+    return parser.parse_args(argv)
 
-    print(gpu)
-    versions = {"portakern": pk.__version__, "torch": metadata.version("torch")}
-    results: dict[str, Any] = {"gpu": gpu, "versions": versions}
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(argv)
+    end, results = time.monotonic() + options.seconds, dict[str, Any]()
+    steps = Steps(options.rehearse)
+    found = Runner(end).run(steps.find_gpu())
+    if found["status"] != 0:
+        raise SystemExit(f"nothing was run: {found['output'].strip()}")
+    results["machine"] = found["output"]
+    print(found["output"], end="")
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    complete = True
-    for step in options.step or STEPS:
+
+    names, complete = list(options.step or STEPS), True
+    for at, step in enumerate(names):
         print(f"\n{step}", flush=True)
-        results[step] = STEPS[step](SECONDS[step])
-        options.json.write_text(json.dumps(results, indent=1) + "\n")
-        for name, outcome in results[step].items():
+        # Time that a step leaves over goes to the later ones.
+        share, now = STEPS[step] / sum(STEPS[x] for x in names[at:]), time.monotonic()
+        for name, outcome in getattr(steps, step)(Runner(now + share * (end - now))):
+            results.setdefault(step, {})[name] = outcome
+            (draft := options.json.with_suffix(".draft")).write_text(
+                json.dumps(results, indent=1)
+            )
+            draft.replace(options.json)
             print(f"  {name}: {summary(outcome)}", flush=True)
             complete = complete and outcome["status"] == 0
     if not complete:

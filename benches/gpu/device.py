@@ -5,7 +5,10 @@ from typing import Any
 
 import cupy
 
+import portakern_cupy
 from benches.harness.workload import Array
+from portakern._contract.backend import DeclinedError
+from portakern._selfcheck.versions import describe_machine
 
 _TURN_SECONDS = 0.02
 _MOST_CALLS = 200
@@ -14,7 +17,8 @@ _MOST_CALLS = 200
 class CudaDevice:
     """CuPy and PyTorch both use the default stream, so one pair of events serves."""
 
-    torch_name = "cuda"
+    def __init__(self, torch_name: str) -> None:
+        self.torch_name = torch_name
 
     def put(self, array: Array) -> Any:
         """Copy an array, keeping the order of its axes in memory."""
@@ -38,3 +42,10 @@ def _time(call: Callable[[], object], count: int) -> float:
     stop.record()
     stop.synchronize()
     return float(cupy.cuda.get_elapsed_time(start, stop)) / 1000 / count
+
+
+if __name__ == "__main__":
+    try:
+        print(portakern_cupy.describe(), describe_machine(), sep="\n")
+    except DeclinedError as reason:
+        raise SystemExit(reason) from None

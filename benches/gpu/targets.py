@@ -1,10 +1,11 @@
 """The H100 speed targets, each checked and then timed beside PyTorch."""
 
+import argparse
 import json
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -16,7 +17,7 @@ from benches.gpu.caches import Storage
 from benches.gpu.peers import EFFICIENT, FLASH, FORMULA
 from benches.harness.checking import WrongResultError, check
 from benches.harness.timing import Timing
-from benches.harness.workload import ROTATIONS, Array, Workload
+from benches.harness.workload import ROTATIONS, Array, Inputs, Workload
 
 OURS, COPY = "portakern", "copy"
 _PEER_LENIENCY = 4  # Peers may round between steps.
@@ -140,6 +141,31 @@ def race_all(cases: Sequence[Case], device: Device, path: Path) -> None:
         save()
 
 
+def _bind(
+    work: Workload, inputs: Inputs, pattern: patterns.Pattern | None, device: Device
+) -> Callable[[], Any]:
+    placed = {name: device.put(x) for name, x in inputs.items()}
+    if "key_range" in placed:
+        placed["key_range"] = tuple(placed["key_range"])
+    return (
+        pattern.bind(work, placed, device.put) if pattern else work.bind(placed, "cupy")
+    )
+
+
+def compile_kernels(case: Case, device: Device) -> None:
+    """Make our call once, which leaves its kernels in CuPy's cache on disk."""
+    inputs, _ = case.storage.store(case.work.make_inputs())
+    _bind(case.work, inputs, case.pattern and case.pattern(case.work), device)()
+    print(case.name)
+
+
+def in_miniature(case: Case) -> Case:
+    work = case.work
+    small = replace(work, batch=2, q_heads=2 * work.group, kv_heads=2, dim=32)
+    small = replace(small, q_len=1 if work.q_len == 1 else 48, kv_len=48)
+    return case._replace(work=replace(small, top_k=min(work.top_k, 30)))
+
+
 def race(case: Case, device: Device) -> dict[str, Any]:
     work = case.work
     inputs, plain = case.storage.store(work.make_inputs())
@@ -148,12 +174,7 @@ def race(case: Case, device: Device) -> dict[str, Any]:
         mask = peers.to_torch({"mask": pattern.mask(work)}, device.torch_name)["mask"]
         tensors["mask"] = mask.expand(work.batch, work.kv_heads, -1, -1)
     expected = peers.reference(work, tensors)
-    placed = {name: device.put(x) for name, x in inputs.items()}
-    if "key_range" in placed:
-        placed["key_range"] = tuple(placed["key_range"])
-    ours = (
-        pattern.bind(work, placed, device.put) if pattern else work.bind(placed, "cupy")
-    )
+    ours = _bind(work, inputs, pattern, device)
     results = ours()
     results = results if isinstance(results, tuple) else (results,)
     on_host = (case.storage.unpack(work.in_layout(x.get())) for x in results)
@@ -213,7 +234,26 @@ def _check_rounded_selection(result: Array, expected: Array) -> None:
         raise WrongResultError(f"the formula selects only {share:.1%} of the keys")
 
 
-if __name__ == "__main__":
+def main() -> None:
     from benches.gpu.device import CudaDevice
 
-    race_all(CASES, CudaDevice(), Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(
+        "python -m benches.gpu.targets", description=__doc__
+    )
+    parser.add_argument("--rehearse", action="store_true")
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--json", type=Path, metavar="FILE")
+    add("--compile", type=int, nargs=2, metavar=("SHARE", "SHARES"))
+    options = parser.parse_args()
+    cases = [in_miniature(CASES[0])] if options.rehearse else CASES
+    device = CudaDevice("cpu" if options.rehearse else "cuda")
+    if options.json:
+        race_all(cases, device, options.json)
+    else:
+        share, shares = options.compile
+        for case in cases[share::shares]:
+            compile_kernels(case, device)
+
+
+if __name__ == "__main__":
+    main()

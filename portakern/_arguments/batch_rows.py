@@ -29,7 +29,8 @@ def _number_rows(q: Array, library: Library) -> Array:
     if is_compiling():  # It warns of each cache on the way to a workspace's namespace.
         return xp.arange(math.prod(batch), device=q.device).reshape(batch)
     if not library.takes_host_arguments:
-        return xp.reshape(Workspace(q).arange(slice(0, math.prod(batch))), batch)
+        with library.for_temporaries():
+            return xp.reshape(Workspace(q).arange(slice(0, math.prod(batch))), batch)
     rows = xp.arange(batch[0])
     for size in batch[1:]:  # Dask's query planning has no reshape.
         rows = rows[..., None] * size + xp.arange(size)

@@ -44,7 +44,16 @@ def _declared(kind: Any) -> Iterator[tuple[str, Field]]:
         yield name, Field(axes, broadcasts, WRITTEN in notes, default)
 
 
+def _paths(kind: Any) -> Iterator[tuple[str, str]]:
+    for name, part in _PARTS[kind]:
+        if part:
+            yield from ((inner, f"{name}.{path}") for inner, path in _paths(part))
+        else:
+            yield name, name
+
+
 FIELDS: dict[type, dict[str, Field]] = {x: dict(_declared(x)) for x in get_args(Call)}
+PATHS = {x: dict(_paths(x)) for x in FIELDS}  # as `operator.attrgetter` takes them
 _DEFAULTS = {x: {n: f.default for n, f in FIELDS[x].items()} for x in FIELDS}
 _ARRAYS = {x: [(n, f) for n, f in FIELDS[x].items() if f.axes] for x in FIELDS}
 _POOL_AXES = {"batch": "pages", "keys": "page_rows"}

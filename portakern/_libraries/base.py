@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -100,6 +100,10 @@ class Library:
     def quietly(self) -> AbstractContextManager[Any]:
         """Keep array code from warning about infinities and NaN."""
         return np.errstate(all="ignore")
+
+    def for_temporaries(self) -> AbstractContextManager[Any]:
+        """Allocate arrays that the caller never sees, so that a graph can hold them."""
+        return nullcontext()
 
     def dtype(self, name: str, like: Array) -> Any:
         """Return the dtype of this name, or None if `like`'s device lacks it."""

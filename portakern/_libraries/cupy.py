@@ -1,16 +1,20 @@
 """The adapter for CuPy arrays."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import array_api_compat.cupy
+import cupy
 from numpy.typing import NDArray
 
 from portakern._contract.calls import Call, Results
 from portakern._contract.dtypes import Array
+from portakern._contract.gpu_memory import is_captured
 from portakern._dispatch import Route
 from portakern._libraries.base import FLOAT8, Library, device_footprint
 from portakern._libraries.numpy import numpy_dtype
+from portakern._libraries.replays import replay
 from portakern._portable import quantize
 
 
@@ -39,6 +43,12 @@ def _float8_bits(xp: Any, values: Array) -> Array:
 
 class CupyLibrary(Library):
     has_current_device = True
+    empty = cupy.ndarray
+
+    def call_on_views(self, function: Any, arguments: Any, options: Any) -> Any:
+        if type(arguments[0]) is tuple:  # A merge is array code.
+            return None
+        return replay(self.empty, function, arguments, options)
 
     def check(self, name: str, array: Array) -> int:
         return int(array.device.id)
@@ -51,6 +61,11 @@ class CupyLibrary(Library):
             return array
         with array.device:
             return _as_bytes(array).copy().view(array.dtype)[..., 0]
+
+    def for_temporaries(self) -> AbstractContextManager[Any]:
+        if not is_captured(cupy.cuda.get_current_stream()):
+            return nullcontext()
+        return cupy.cuda.using_allocator(cupy.cuda.malloc_async)  # type: ignore[no-any-return]
 
     def dtype(self, name: str, like: Array) -> Any:
         return numpy_dtype(name)

@@ -8,6 +8,7 @@ from portakern._contract.calls import Results
 from portakern._contract.dtypes import Array
 from portakern._libraries.numpy import numpy_dtype
 from portakern._selfcheck import formulas
+from portakern._selfcheck import options as with_options
 from portakern._selfcheck.inputs import (
     BLOCK_SIZE,
     DROPOUT,
@@ -144,7 +145,7 @@ def _int8_sparse(x: Inputs, backend: str) -> Results:
 
 class Case(NamedTuple):
     call: Callable[[Inputs, str], Results]
-    formula: Callable[[Any, Inputs], Results]
+    formula: Callable[[Any, Inputs], Results] | None = None
     leniency: int = 1  # a multiple of the dtype's tolerance
     comparable: Callable[[Inputs, Sequence[Array]], Sequence[Array]] = lambda _, x: x
 
@@ -156,25 +157,35 @@ CASES = {
     "attention, merged": Case(_merged_attention, formulas.attention),
     "attention + backward": Case(_backward, formulas.backward, leniency=3),
     "biases + backward": Case(_biases, formulas.biases, leniency=3),
-    "dropout + backward": Case(_dropout, formulas.dropout, leniency=3),
     "attention_weights": Case(_weights, formulas.weights),
     "lightning_indexer": Case(
         _indexer, formulas.indexer, 1, formulas.scores_of_winners
     ),
+    "rope, options": Case(with_options.rope),
+    "qk_norm_rope, options": Case(with_options.qk_norm_rope),
+    "attention, unrounded": Case(with_options.unrounded),
+    "window + backward": Case(with_options.window, leniency=3),
+    "mask + backward": Case(with_options.mask, leniency=3),
+    "indexer, options": Case(with_options.indexer),
+}
+DROPOUTS = {
+    "dropout + backward": Case(_dropout, formulas.dropout, leniency=3),
+    "seed array + backward": Case(with_options.seed_array, leniency=3),
 }
 SPARSE = {
     "sparse_attention": Case(_sparse, formulas.sparse),
     "grid + backward": Case(_grid, formulas.grid, leniency=3),
     "blocks + backward": Case(_blocks, formulas.blocks, leniency=3),
+    "sparse + backward": Case(with_options.sparse, leniency=3),
 }
-FLOAT8 = "float8 pages"
 EIGHT_BIT_CASES = {
     "int8 pages": Case(_int8_pages, formulas.int8_pages),
-    FLOAT8: Case(_float8_pages, formulas.float8_pages),
+    "float8 pages": Case(_float8_pages, formulas.float8_pages),
     "int8 pages, indexer": Case(
         _int8_indexer, formulas.int8_indexer, 1, formulas.int8_scores_of_winners
     ),
     "int8 pages, sparse": Case(_int8_sparse, formulas.int8_sparse),
+    "int8 pages, one scale": Case(with_options.one_scale),
 }
 CACHES = {"pages": Case(_pages, formulas.pages), **EIGHT_BIT_CASES}
-CASES |= SPARSE | CACHES
+CASES |= DROPOUTS | SPARSE | CACHES

@@ -37,6 +37,11 @@ class Inputs(NamedTuple):
     neighbors: Array  # shared by the heads
     slot_bias: Array  # shared by the queries
     blocks: Array
+    positions: Array
+    token_weight: Array  # of a norm across heads
+    visible: Array
+    bounds: Array  # Beside `offsets`, they leave each query over TOP_K keys.
+    seeds: Array
     block_table: Array
     pools: Array  # those of k and v, stacked as in the fields below
     int8_pools: Array
@@ -72,7 +77,13 @@ def make_inputs(shape: str, dtype: str) -> Inputs:
 
     grid = pk.neighborhood_indices((kv_len // 10, 10), KERNEL_SIZE, periodic=True)
     patterns = grid[-q_len:], draw(Q_HEADS, 1, grid.shape[1])
-    return Inputs(*plain, *added, *patterns, _blocks(rng, q_len, kv_len), *pages)
+    blocks = _blocks(rng, q_len, kv_len)
+
+    positions = np.arange(q_len, dtype=np.int32)[::-1].copy()
+    bounds = rng.integers(kv_len // 5, size=(2, q_len)) + np.array([[0], [kv_len // 2]])
+    visible = rng.random((q_len, kv_len)) < 0.7
+    others = positions, draw(Q_HEADS * DIM), visible, bounds, np.array([SEED])
+    return Inputs(*plain, *added, *patterns, blocks, *others, *pages)
 
 
 def _blocks(rng: np.random.Generator, q_len: int, kv_len: int) -> Array:

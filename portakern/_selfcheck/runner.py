@@ -1,10 +1,13 @@
 """``python -m portakern check``: run the built-in cases, and judge the results."""
 
 import importlib
+import multiprocessing
 import time
+import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from typing import Any
@@ -17,8 +20,8 @@ from portakern._libraries import library_of
 from portakern._selfcheck.cases import (
     CACHES,
     CASES,
+    DROPOUTS,
     EIGHT_BIT_CASES,
-    FLOAT8,
     SPARSE,
     Case,
 )
@@ -26,24 +29,38 @@ from portakern._selfcheck.inputs import SHAPES, Inputs, make_inputs
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 _NKI_FLOAT32_TOLERANCE = 3e-4
-_UNSUPPORTED = {"nki": {"float64", "dropout + backward", *SPARSE, *CACHES}}
+_UNSUPPORTED = {"nki": {"float64", *DROPOUTS, *SPARSE, *CACHES}}
 _REPEATS = 3
-_LINE = "{:20} {:8} {:9} {:>8} {:>8} {:>10} {:>12}  {}"
+_LABELS = "{:21} {:8} {:9}"
+_LINE = _LABELS + " {:>8} {:>8} {:>10} {:>12}  {}"
+_FRAMES_SHOWN = 4
 
 
-def check(backends: Sequence[str]) -> bool:
-    """Print a table for each back end, and return whether all of them passed."""
+def check(
+    backends: Sequence[str], dtypes: Sequence[str] = (), names: Sequence[str] = ()
+) -> bool:
+    """Print a table for each back end, and return whether all of them passed.
+
+    If they are given, only these dtypes run, and cases whose name has one of `names`.
+    """
+    operations = [x for x in CASES if not names or any(name in x for name in names)]
+    cases = [
+        (operation, shape, dtype)
+        for operation, shape, dtype in product(operations, SHAPES, dtypes or FLOATS)
+        # That rare mix would double what 8 bits add to the time to compile.
+        if not (dtype == "float64" and operation in EIGHT_BIT_CASES)
+    ]
+    if not cases:
+        raise SystemExit(f"no case is selected; they are: {'; '.join(CASES)}")
     passed = True
     for backend in backends:
         print(f"\nChecking {backend}. First calls may pause to compile.")
         titles = "error", "limit", "time", "plain arrays"
-        print(_LINE.format("operation", "shape", "dtype", *titles, "").rstrip())
-        verdicts = Counter(
-            _check_case(backend, operation, shape, dtype)
-            for operation, shape, dtype in product(CASES, SHAPES, FLOATS)
-            # That rare mix would double what 8 bits add to the time to compile.
-            if not (dtype == "float64" and operation in EIGHT_BIT_CASES)
+        print(
+            _LINE.format("operation", "shape", "dtype", *titles, "").rstrip(),
+            flush=True,
         )
+        verdicts = Counter(_verdicts(backend, cases))
         counts = (f"{count} {verdict}" for verdict, count in verdicts.items())
         print(f"{backend}: {', '.join(counts)}")
         passed &= verdicts.keys() <= {"ok", "unsupported"}
@@ -51,13 +68,31 @@ def check(backends: Sequence[str]) -> bool:
     return passed
 
 
+def _verdicts(backend: str, cases: list[tuple[str, str, str]]) -> Iterator[str]:
+    """A kernel's fault ruins its process's CUDA context, so a new one takes over."""
+    heir: ProcessPoolExecutor | None = None
+    for labels in cases:
+        judge = partial(_guarded, labels, partial(_check_case, backend, *labels))
+        verdict = (
+            judge() if heir is None else _guarded(labels, heir.submit(judge).result)
+        )
+        if verdict == "ERROR" and backend == "cupy":
+            heir = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        yield verdict
+
+
+def _guarded(labels: Sequence[str], judge: Callable[[], str]) -> str:
+    try:
+        return judge()
+    except Exception:  # One case must not hide the others.
+        return _report(labels, "ERROR", traceback.format_exc(-_FRAMES_SHOWN).rstrip())
+
+
 def _check_case(backend: str, operation: str, shape: str, dtype: str) -> str:
     labels = operation, shape, dtype
     case, inputs = CASES[operation], make_inputs(shape, dtype)
     xp = importlib.import_module("cupy" if backend == "cupy" else "numpy")
     ours = partial(case.call, _convert(inputs, xp), backend)
-    if (backend, operation) == ("cupy", FLOAT8):
-        return _report(labels, "unsupported", "CuPy has no float8 arrays")
     try:
         with warnings.catch_warnings():
             # A merge names no back end, and is the CPU kernels' to run.
@@ -74,27 +109,32 @@ def _check_case(backend: str, operation: str, shape: str, dtype: str) -> str:
     if (backend, dtype) == ("nki", "float32"):
         limit = _NKI_FLOAT32_TOLERANCE * case.leniency
     verdict = "ok" if error <= limit else "MISMATCH"
-    plain = partial(case.formula, xp, _convert(inputs, xp, FLOATS[dtype].acc_dtype))
-    times = (f"{_best_time(call, xp) * 1e3:.3f} ms" for call in (ours, plain))
+    times = ["", ""]
+    if case.formula:
+        plain = partial(case.formula, xp, _convert(inputs, xp, FLOATS[dtype].acc_dtype))
+        times = [f"{_best_time(call, xp) * 1e3:.3f} ms" for call in (ours, plain)]
     errors = f"{error:.1e}", f"{limit:.1e}"
     print(_LINE.format(*labels, *errors, *times, verdict), flush=True)
     return verdict
 
 
 def _report(labels: Sequence[str], verdict: str, reason: object) -> str:
-    print("{:20} {:8} {:9} {}: {}".format(*labels, verdict, reason))
+    print(f"{_LABELS.format(*labels)} {verdict}: {reason}", flush=True)
     return verdict
 
 
 def _convert(inputs: Inputs, xp: Any, float_dtype: str | None = None) -> Inputs:
     return Inputs._make(
-        xp.asarray(x.astype(float_dtype) if float_dtype and x.dtype.kind != "i" else x)
+        xp.asarray(
+            x if not float_dtype or x.dtype.kind in "ib" else x.astype(float_dtype)
+        )
         for x in inputs
     )
 
 
 def _error(case: Case, exact: Inputs, results: Sequence[Array]) -> float:
-    pairs = zip(case.comparable(exact, results), case.formula(np, exact), strict=True)
+    expected = case.formula(np, exact) if case.formula else case.call(exact, "portable")
+    pairs = zip(case.comparable(exact, results), expected, strict=True)
     # Unlike Python's max, NumPy's passes a NaN on.
     return float(np.max([row_error(*pair) for pair in pairs]))
 

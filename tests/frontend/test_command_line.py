@@ -1,15 +1,19 @@
 """`python -m portakern` and its `check`. test_packaging.py runs them installed."""
 
+import inspect
+from collections import defaultdict
 from unittest import mock
 
 import numpy as np
 import pytest
 
+import portakern as pk
 from portakern import _dispatch
 from portakern.__main__ import main
 from portakern._contract.backend import DeclinedError
 from portakern._contract.fields import replace
 from portakern._selfcheck import runner
+from portakern._selfcheck.inputs import make_inputs
 from tests.support.spies import intercept
 from tests.support.targets import OPERATIONS
 
@@ -39,7 +43,7 @@ def test_status_gives_every_back_end_and_the_reason(monkeypatch, capsys):
 def test_check_runs_every_operation_dtype_and_shape(backend, capsys):
     assert main(["check", "--backend", backend]) == 0
     printed = capsys.readouterr().out
-    assert f"{backend}: {(13 * 4 + 4 * 3) * 2} ok\n" in printed
+    assert f"{backend}: {(21 * 4 + 5 * 3) * 2} ok\n" in printed
 
 
 @pytest.mark.parametrize("fault", [1e-3, np.nan])
@@ -55,7 +59,7 @@ def test_one_wrong_number_fails_the_check(portable, capsys, operation, fault):
         return first, *rest
 
     word = operation.split("_")[-1]
-    cases = {name: x for name, x in runner.CASES.items() if word in name}
+    cases = {name: x for name, x in runner.CASES.items() if word in name and x.formula}
     with (
         mock.patch.object(runner, "CASES", cases),
         intercept("portable", faulty, [operation]),
@@ -101,7 +105,8 @@ def test_a_misread_cache_fails(portable, monkeypatch, capsys, field, wrong):
             return honest(call)
         return honest(replace(call, **{field: array[..., :1] + 0 * array}))
 
-    monkeypatch.setattr(runner, "CASES", runner.CACHES)
+    cases = {name: x for name, x in runner.CACHES.items() if x.formula}
+    monkeypatch.setattr(runner, "CASES", cases)
     with intercept("portable", faulty):
         assert main(["check", "--backend", "portable"]) == 1
     assert f" {wrong} MISMATCH" in capsys.readouterr().out
@@ -126,10 +131,64 @@ def test_a_named_back_end_that_is_missing_fails(portable, monkeypatch, capsys):
 def test_a_declined_call_fails_unless_it_is_a_known_gap(portable, monkeypatch, capsys):
     with intercept("portable", decline, ["sparse_attention"]):
         assert main(["check", "--backend", "portable"]) == 1
-        assert "portable: 26 ok, 8 DECLINED" in capsys.readouterr().out
-        gaps = {*runner.SPARSE, "int8 pages, sparse"}
+        assert "portable: 40 ok, 12 DECLINED" in capsys.readouterr().out
+        gaps = {*runner.SPARSE, "int8 pages, sparse", "int8 pages, one scale"}
         monkeypatch.setitem(runner._UNSUPPORTED, "portable", gaps)
         assert main(["check", "--backend", "portable"]) == 0
+
+
+def test_every_parameter_is_passed_to_every_operation():
+    """And each one that may be a number or an array is passed as both."""
+    passed = defaultdict(set)
+
+    def noting(name, function):
+        def call(*arguments, **options):
+            bound = inspect.signature(function).bind(*arguments, **options)
+            for parameter, value in bound.arguments.items():
+                first = value[0] if type(value) is tuple else value
+                passed[name, parameter].add(isinstance(first, np.ndarray))
+            return function(*arguments, **options)
+
+        return call
+
+    names = {*OPERATIONS, "qk_norm_rope"}
+    with mock.patch.multiple(pk, **{x: noting(x, getattr(pk, x)) for x in names}):
+        for case in runner.CASES.values():
+            case.call(make_inputs("decode", "float32"), "portable")
+    wanted = {
+        (x, y) for x in names for y in inspect.signature(getattr(pk, x)).parameters
+    }
+    assert wanted - passed.keys() == set()
+    for name in "q_offset", "key_range", "seed", "k_scale", "v_scale":
+        assert passed["attention", name] == {False, True}
+
+
+@pytest.mark.parametrize(
+    "field",
+    ["softcap", "sinks", "mask", "behind", "stop", "starts", "positions", "dlse"],
+)
+def test_a_kernel_that_ignores_an_option_fails(field, capsys):
+    def faulty(honest, call):
+        return honest(replace(call, **{field: None}))
+
+    names = "rope, options", "window", "mask"
+    with intercept("numba", faulty):
+        assert main(["check", "--backend", "numba", "--dtype", "float32", *names]) == 1
+    assert "MISMATCH" in capsys.readouterr().out
+
+
+def test_it_runs_on_after_an_error_and_prints_versions(portable, capsys):
+    with intercept("portable", lambda *_: 1 / 0, ["rope"]):
+        assert main(["check", "--backend", "portable", "qk_norm", "unrounded"]) == 1
+    printed = capsys.readouterr().out
+    assert "portable: 4 ERROR, 2 ok" in printed
+    assert "ZeroDivisionError" in printed
+    assert f"numpy {np.__version__}" in printed
+
+
+def test_a_name_that_selects_nothing_lists_the_cases():
+    with pytest.raises(SystemExit, match="no case is selected; they are: rope;"):
+        main(["check", "--backend", "portable", "nothing"])
 
 
 def test_an_unknown_back_end_lists_the_choices(capsys):

@@ -1,12 +1,12 @@
 """PyTorch and JAX arrays on their way to the CuPy and NKI back ends.
 
-Host arrays stand in for a device's, and the kernels are emulated. Only the last test
-runs on a real GPU.
+Host arrays stand in for a device's, and the kernels are emulated.
+``tests/backends/cupy/test_tensors.py`` has more on tensors.
 """
 
 import sys
 import weakref
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from jax.experimental.buffer_callback import buffer_callback
 
 import portakern as pk
@@ -26,15 +25,13 @@ from tests.backends.cupy.emulator import emulate
 from tests.backends.cupy.emulator.machine import DeviceArray
 from tests.backends.nki import targets as nki_targets
 from tests.libraries import cached_calls
+from tests.libraries.tensor_checks import OPTIONS, SHAPE, check_torch
 from tests.support import cases, differentiable, oracle
 from tests.support.accuracy import assert_rows_close, tolerance
-from tests.support.cases import Shape
 from tests.support.checks import assert_gradients
 from tests.support.spies import intercept, spy_on
-from tests.support.targets import from_torch, to_torch
+from tests.support.targets import to_torch
 
-SHAPE = Shape((1,), 2, 1, 9, 20)
-OPTIONS = {"causal": True, "key_range": ([[3]], None), "sinks": [0.5, 1.0]}
 XLA_STREAM = 11
 
 
@@ -83,32 +80,15 @@ def borrowed_gpu():
     cuda = SimpleNamespace(
         Device=lambda _: machine.device,
         Stream=SimpleNamespace(from_external=using),
-        ExternalStream=using,
     )
     cupy = SimpleNamespace(cuda=cuda, from_dlpack=from_dlpack)
     with (
         emulate() as machine,
-        mock.patch("portakern._libraries.torch.eager.import_cupy", return_value=cupy),
         mock.patch("portakern._libraries.jax.adapter.import_cupy", return_value=cupy),
         mock.patch("portakern._libraries.jax.callback.import_cupy", return_value=cupy),
         mock.patch("portakern._libraries.jax.callback.buffer_callback", gpu_callback),
     ):
         yield log
-
-
-def check_torch(rng, backend, kind=None, device="cpu"):
-    dout, *inputs = cases.backward_inputs(rng, SHAPE)
-    leaves = [to_torch(x).to(device).requires_grad_() for x in inputs]
-    with spy_on(backend) as calls:
-        pk.attention(*leaves, **OPTIONS).backward(to_torch(dout).to(device))
-        out = torch.empty_like(leaves[0])
-        with torch.no_grad():
-            assert pk.attention(*leaves, **OPTIONS, out=out) is out
-    assert len(calls) == 3
-    expected, _ = oracle.attention(*inputs, **OPTIONS)
-    assert_rows_close(from_torch(out.cpu()), expected, tolerance(kind, "float32"))
-    results = [from_torch(x.grad.cpu()) for x in leaves]
-    assert_gradients(kind, results, dout, *inputs, **OPTIONS)
 
 
 def check_jax(rng, backend, kind=None, transform=lambda function: function):
@@ -123,61 +103,16 @@ def check_jax(rng, backend, kind=None, transform=lambda function: function):
     assert_gradients(kind, results, dout, *inputs, **OPTIONS)
 
 
-@pytest.fixture
-def stream(monkeypatch):
-    """Stand in for PyTorch's current CUDA stream."""
-    stream = SimpleNamespace(cuda_stream=7)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    return stream
-
-
-@pytest.mark.parametrize("protocol", [True, False])
-def test_tensors_reach_cupy_on_torchs_current_stream(rng, stream, protocol):
-    if protocol:
-        stream.__cuda_stream__ = lambda: (0, 7)
-    with borrowed_gpu() as log, pretend(TORCH, "cupy"):
-        check_torch(rng, "cupy")
-    events = [event for event in log if event != "returned"]
-    assert events[:7] == [stream if protocol else 7, *["lent"] * 5, "left"]
-
-
-@pytest.mark.usefixtures("stream")
-def test_a_lazily_negated_tensor_keeps_its_sign_in_cupy(rng):
-    q, k, v = map(to_torch, cases.qkv(rng, SHAPE))
-    negated = torch.complex(v, -v).conj().imag
-    assert negated.is_neg()
-    with borrowed_gpu(), pretend(TORCH, "cupy"), spy_on("cupy") as calls:
-        results = [pk.attention(q, k, x, backend="cupy") for x in (v, negated)]
-    assert len(calls) == 2
-    assert torch.equal(*results)
-
-
-@pytest.mark.usefixtures("stream")
-def test_a_tensor_with_freed_storage_never_reaches_cupy(rng):
-    q, k, v = (to_torch(x).clone() for x in cases.qkv(rng, SHAPE))
-    v.untyped_storage().resize_(0)
-    with (
-        borrowed_gpu(),
-        pretend(TORCH, "cupy"),
-        pytest.raises(ValueError, match="resized to 0"),
-    ):
-        pk.attention(q, k, v, backend="cupy")
-
-
-@pytest.mark.usefixtures("stream")
-@pytest.mark.parametrize("library", ["torch", "jax", "jit"])
+@pytest.mark.parametrize("library", ["jax", "jit"])
 def test_float8_reaches_cupy_although_its_dlpack_refuses_it(rng, library):
     """So does NumPy's, which stands in for it."""
     arrays, options = cached_calls.example(rng, "attention", "float8_e4m3fn", "bshd")
     attend = cached_calls.floats_of(pk, "attention", options)
-    put = to_torch if library == "torch" else jnp.asarray
-    given = {name: put(x) for name, x in arrays.items()}
+    given = {name: jnp.asarray(x) for name, x in arrays.items()}
     with (
         borrowed_gpu(),
-        pretend(TORCH if library == "torch" else JAX, "cupy"),
+        pretend(JAX, "cupy"),
         mock.patch.object(JAX, "call_on_views", return_value=None),
-        mock.patch.object(TORCH, "call_on_views", return_value=None),
         mock.patch.dict(load("cupy").OPERATIONS, load("portable").OPERATIONS),
         mock.patch.object(load("cupy"), "DTYPES", load("portable").DTYPES),
         spy_on("cupy") as calls,
@@ -298,9 +233,3 @@ def test_torch_devices_are_recognised(monkeypatch, device, chip, backend):
 def test_jax_devices_are_recognised(platform, backend):
     array = SimpleNamespace(devices=lambda: [SimpleNamespace(platform=platform)])
     assert JAX.native_backend(array) == backend
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU here")
-def test_tensors_on_a_real_gpu(rng):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        check_torch(rng, "cupy", device="cuda")

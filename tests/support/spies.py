@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from portakern._dispatch import load, prepare
+from portakern._libraries.replays import replays_for
 from portakern._plans.signature import plans_for
 
 
@@ -14,6 +15,7 @@ def forget_plans():
     """Drop every plan, and with them what the back ends have prepared."""
     plans_for.cache_clear()
     prepare.cache_clear()
+    replays_for.cache_clear()
     if adapter := sys.modules.get("portakern._libraries.torch.adapter"):
         adapter._route.cache_clear()
     if callback := sys.modules.get("portakern._libraries.jax.callback"):
@@ -23,6 +25,11 @@ def forget_plans():
 def planning_anew():
     """Plan every call afresh, and leave the cache as it is."""
     return mock.patch("portakern._plans.signature.plans_for", side_effect=lambda *_: [])
+
+
+def no_replays():
+    """Have every call on CuPy arrays go through its plan and its back end."""
+    return mock.patch("portakern._libraries.replays.replays_for", return_value=[None])
 
 
 def no_new_plans():
@@ -46,7 +53,7 @@ def intercept(backend, handle, names=None):
     forget_plans()
     try:
         wrapped = {name: wrap(operations[name]) for name in names or operations}
-        with mock.patch.dict(operations, wrapped):
+        with mock.patch.dict(operations, wrapped), no_replays():
             yield
     finally:
         forget_plans()

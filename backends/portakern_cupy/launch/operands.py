@@ -88,7 +88,7 @@ def prepare_tensor(spec: Spec | Result | None, axes: str = "bhsd") -> Describe:
             if array.shape[i] == 1:
                 strides[i] = 0
         batch, head, seq, dim = arrange(strides)
-        address = array.data.ptr
+        address = array.address
         rows = address | batch | head | seq
         if (rows | dim) % itemsize:  # The adapter copies CuPy arrays like this.
             raise DeclinedError("an array's elements are not aligned to their own size")

@@ -1,13 +1,17 @@
 """Find a GPU and compile kernels for it. No other module imports CuPy."""
 
+from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from portakern._contract.backend import DeclinedError
+from portakern_cupy.runtime.memory import CupyMemory
 from portakern_cupy.runtime.source import read_source
 
 _INSTALL = "install it with pip install 'portakern[cuda12]' or 'portakern[cuda13]'"
 _OLDEST_CAPABILITY = 70  # for __grid_constant__
 _SHARED_BYTES_BY_DEFAULT = 48 * 1024
+_MOST_STREAMS = 64
 
 
 class Hardware(NamedTuple):
@@ -34,7 +38,9 @@ class Gpu:
         if cupy.cuda.runtime.is_hip:
             raise DeclinedError("its kernels are for NVIDIA GPUs, and CuPy uses ROCm")
         attributes = device.attributes
-        self.cupy = cupy
+        self.cupy, self.device, self.memory = cupy, device, CupyMemory(cupy)
+        self.index: int = device.id
+        self.stream = lru_cache(_MOST_STREAMS)(self._stream)
         self.hardware = Hardware(
             int(device.compute_capability),
             attributes["MultiProcessorCount"],
@@ -49,8 +55,13 @@ class Gpu:
         self._loaded: dict[Kernel, Any] = {}
         self._failures: dict[Kernel, str] = {}
 
+    def _stream(self, handle: int) -> Any:
+        """Present another library's stream to CuPy."""
+        theirs = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+        return self.cupy.cuda.Stream.from_external(theirs)
+
     def load(self, kernel: Kernel) -> Any:
-        """Return a RawKernel. This device must be the current one."""
+        """Return a function that launches it. This device must be the current one."""
         if kernel in self._loaded:
             return self._loaded[kernel]
         if kernel in self._failures:
@@ -71,7 +82,7 @@ class Gpu:
             ) from error
         if kernel.shared_bytes > _SHARED_BYTES_BY_DEFAULT:
             function.max_dynamic_shared_size_bytes = kernel.shared_bytes
-        return self._loaded.setdefault(kernel, function)
+        return self._loaded.setdefault(kernel, function.kernel)
 
 
 _gpus: dict[int, Gpu] = {}
@@ -85,10 +96,11 @@ def import_cupy() -> Any:
     return cupy
 
 
-def gpu_of(device: Any) -> Gpu:
-    return _gpus.get(device.id) or _gpus.setdefault(
-        device.id, Gpu(import_cupy(), device)
-    )
+def gpu_at(index: int) -> Gpu:
+    if index not in _gpus:
+        cupy = import_cupy()
+        _gpus.setdefault(index, Gpu(cupy, cupy.cuda.Device(index)))
+    return _gpus[index]
 
 
 def describe() -> str:
@@ -99,6 +111,8 @@ def describe() -> str:
         name = cupy.cuda.runtime.getDeviceProperties(device.id)["name"].decode()
     except RuntimeError as error:
         raise DeclinedError(f"CuPy finds no usable GPU ({error})") from error
-    gpu = gpu_of(device)
+    gpu = gpu_at(device.id)
     gpu.load(Kernel("merge.cu", "merge_splits<float32>"))
-    return f"{name} (sm_{gpu.hardware.capability}), CuPy {cupy.__version__}"
+    major, minor = divmod(cupy.cuda.runtime.driverGetVersion(), 1000)
+    versions = f"CuPy {cupy.__version__}, driver for CUDA {major}.{minor // 10}"
+    return f"{name} (sm_{gpu.hardware.capability}), {versions}"

@@ -1,19 +1,22 @@
-"""One call's allocations and launches."""
+"""Collect a call's allocations and launches, at addresses that are yet to be known."""
 
 from collections.abc import Callable
-from ctypes import Structure, sizeof
-from functools import cache
-from typing import Any, TypeAlias
+from ctypes import Structure
+from itertools import accumulate
+from operator import mul
+from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes  # noqa: F401 (It teaches NumPy the names of its dtypes.)
 import numpy as np
 
-from portakern._contract.backend import DeclinedError, Run, allocate
-from portakern._contract.calls import Call, Result, Results
+from portakern._contract.backend import DeclinedError
+from portakern._contract.calls import Result, Results
 from portakern._contract.dtypes import Array
 from portakern_cupy.jobs import DTYPE_CODES, Tensor
-from portakern_cupy.runtime.gpu import Gpu, Hardware, Kernel, gpu_of
+from portakern_cupy.runtime.gpu import Kernel
 
 WARP = 32
+SLOT_BITS = 48  # A stand-in's address has its slot above these bits.
 
 _MOST_BLOCKS = 2**31 - 1
 _FLAT_BLOCK_THREADS = 128
@@ -23,31 +26,40 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def by_value(job: Structure) -> Array:
-    """CuPy refuses ctypes, but passes a NumPy array of one element by value."""
-    return np.frombuffer(memoryview(job), _opaque_dtype(sizeof(job)))
+class StandIn(NamedTuple):
+    """All that launch code may know of an array."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: Any
+    address: int  # Only its alignment is true.
 
 
-@cache
-def _opaque_dtype(size: int) -> np.dtype[np.void]:
-    return np.dtype((np.void, size))
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    threads: int
+    job: Structure
 
 
 class LaunchQueue:
-    """Collects a call's launches, to start them together on the current stream.
+    """What a call will do. Its new arrays are listed by their stand-ins' addresses."""
 
-    By then every kernel is compiled, so a call that declines has written nothing.
-    Workspace returns to CuPy's pool at once: the pool reuses it only on this stream.
-    """
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+        self.results: dict[int, Result] = {}
+        self.workspaces: dict[int, int] = {}  # in bytes
+        self._slots = 0
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self._launches: list[tuple[Any, int, int, Structure, int]] = []
-        self._workspaces: list[Array] = []
-
-    def start(self) -> None:
-        for function, blocks, threads, job, shared_bytes in self._launches:
-            function((blocks,), (threads,), (by_value(job),), shared_mem=shared_bytes)
+    def stand_in(
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: Any,
+        alignment: int = 0,
+    ) -> StandIn:
+        self._slots += 1
+        return StandIn(shape, strides, dtype, self._slots << SLOT_BITS | alignment)
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, job: Structure) -> None:
         """Add a launch. Grids are flat, since only their x axis passes 65,535."""
@@ -55,8 +67,7 @@ class LaunchQueue:
             raise DeclinedError(
                 f"it needs {blocks} blocks, more than a grid holds; split the batch"
             )
-        function = self._gpu.load(kernel)
-        self._launches.append((function, blocks, threads, job, kernel.shared_bytes))
+        self.launches.append(Launch(kernel, blocks, threads, job))
 
     def launch_threads(self, kernel: Kernel, threads: int, job: Structure) -> None:
         """Add a launch of a kernel that indexes by thread, whatever the block size."""
@@ -65,39 +76,33 @@ class LaunchQueue:
 
     def allocate(self, result: Result, given: Array | None) -> Array:
         """Return the place for a result: the one that the call gave, or a new one."""
-        return allocate(self._gpu.cupy.empty, *result) if given is None else given
+        if given is not None:
+            return given
+        shape, dtype, seq_major = result
+        _, *strides = _spans(_swapped(shape) if seq_major else shape, dtype)
+        steps = _swapped(tuple(strides)) if seq_major else tuple(strides)
+        array = self.stand_in(shape, steps, dtype)
+        self.results[array.address] = result
+        return array
 
     def workspace(self, rows: tuple[int, int, int], dim: int, dtype: str) -> Tensor:
         """Allocate ``(batch, heads, seq)`` rows. If `dim` > 1, they suit vectors."""
         vectors = dim > 1
-        pitch = ceil_div(dim, 4) * 4 if vectors else 1
-        array = self._gpu.cupy.empty((*rows, pitch), dtype)
-        self._workspaces.append(array)
-        return Tensor(array.data.ptr, *array.strides, DTYPE_CODES[dtype], vectors)
+        shape = *rows, ceil_div(dim, 4) * 4 if vectors else 1
+        size, *strides = _spans(shape, dtype)
+        address = self.stand_in(shape, tuple(strides), dtype).address
+        self.workspaces[address] = size
+        return Tensor(address, *strides, DTYPE_CODES[dtype], vectors)
+
+
+def _spans(shape: tuple[int, ...], dtype: str) -> list[int]:
+    """List a contiguous array's bytes, and then its strides."""
+    return [*accumulate(reversed(shape), mul, initial=np.dtype(dtype).itemsize)][::-1]
+
+
+def _swapped(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return sizes[0], sizes[2], sizes[1], sizes[3]
 
 
 Enqueue: TypeAlias = Callable[[LaunchQueue, Any], Results]
-"""Adds a call's launches to a queue, and returns the arrays that they will fill."""
-
-
-def once_for_each_gpu(
-    prepare: Callable[[Hardware, Any], Enqueue],
-) -> Callable[[Any], Run]:
-    """Put off preparing until a call arrives, since a form does not name its device."""
-
-    def prepare_form(form: Call) -> Run:
-        @cache
-        def prepared(gpu: Gpu) -> Enqueue:
-            return prepare(gpu.hardware, form)
-
-        def run(call: Call) -> Results:
-            with call.q.device as device:
-                gpu = gpu_of(device)
-                queue = LaunchQueue(gpu)
-                results = prepared(gpu)(queue, call)
-                queue.start()
-            return results
-
-        return run
-
-    return prepare_form
+"""Adds the launches of a call on stand-ins, and returns those that they will fill."""

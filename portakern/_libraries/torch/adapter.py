@@ -116,10 +116,7 @@ def _is_recorded(*tensors: Array) -> bool:
     )
 
 
-# A CUDA graph may hold only PyTorch's memory, and the kernels use CuPy's.
-@torch.library.custom_op(
-    "portakern::run", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
+@torch.library.custom_op("portakern::run", mutates_args=())
 def _run(
     tensors: Sequence[torch.Tensor],
     ints: Sequence[int],

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch import _C, get_num_threads
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.utils.dlpack import from_dlpack
 
 from portakern._contract.backend import DeclinedError
 from portakern._contract.calls import Call, Results
@@ -19,23 +18,20 @@ from portakern._contract.dtypes import Array
 from portakern._contract.fields import destinations, map_fields
 from portakern._dispatch import Route
 from portakern._libraries.base import (
-    FLOAT8,
     SCALARS,
     Library,
     device_footprint,
-    import_cupy,
 )
 from portakern._libraries.numpy import LIBRARY as NUMPY
-from portakern._libraries.numpy import numpy_dtype
 from portakern._libraries.torch.autocast import (
     is_autocast,
     with_contract_dtypes,
     without_autocast,
 )
+from portakern._libraries.torch.cuda import run_on_cuda
 from portakern._libraries.torch.views import (
     ORDINARY,
     as_numpy_views,
-    as_stored,
     check_storage,
     exchange,
     from_numpy,
@@ -195,7 +191,8 @@ class EagerTorch(Library):
         if backend == "numba":
             return _run_on_cpu(route, call)
         if backend == "cupy":
-            return _run_on_cuda(route, call)
+            with without_autocast(call.q):  # An empty call runs as array code.
+                return run_on_cuda(route, call)
         return route.execute(call, backend)
 
 
@@ -232,20 +229,6 @@ def _is_neuron(device: torch.device) -> bool:
     return str(xla_device_kind()).startswith("NC_")  # TPUs are XLA devices too.
 
 
-def _lend(
-    route: Route,
-    call: Call,
-    backend: str,
-    view: Callable[[Array], Array],
-    wrap: Callable[[Array], Array],
-) -> Results:
-    """Run a back end on views of the tensors in its own kind of array."""
-    lent = map_fields(lambda tensor, _: view(tensor), call)
-    outs = tuple(destinations(call)), destinations(lent)
-    results: Results = _give_back(wrap, route.execute(lent, backend), *outs)
-    return results
-
-
 def _give_back(
     wrap: Callable[[Array], Array], results: Any, out: Any, lent_out: Any
 ) -> Any:
@@ -264,29 +247,12 @@ def _give_back(
 
 
 def _run_on_cpu(route: Route, call: Call) -> Results:
+    lent = map_fields(lambda tensor, _: view_for_kernel(tensor), call)
+    outs = tuple(destinations(call)), destinations(lent)
     calling_library.count = get_num_threads
     try:
-        return _lend(route, call, "numba", view_for_kernel, exchange().adopt)
+        found = route.execute(lent, "numba")
+        results: Results = _give_back(exchange().adopt, found, *outs)
+        return results
     finally:
         calling_library.count = None
-
-
-def _run_on_cuda(route: Route, call: Call) -> Results:
-    """Launch on PyTorch's current stream, so that neither side has to wait."""
-    cupy, device = import_cupy(), call.q.device
-
-    def view(tensor: Array) -> Array:
-        check_storage("a tensor", tensor)
-        tensor = as_stored(tensor)
-        if tensor.dtype is torch.float8_e4m3fn:  # CuPy takes it only as a view.
-            return cupy.from_dlpack(tensor.view(torch.uint8)).view(numpy_dtype(FLOAT8))
-        return cupy.from_dlpack(tensor)
-
-    stream = torch.cuda.current_stream(device)
-    with torch.cuda.device(device), cupy.cuda.Device(device.index):
-        if hasattr(stream, "__cuda_stream__"):
-            shared = cupy.cuda.Stream.from_external(stream)
-        else:
-            shared = cupy.cuda.ExternalStream(stream.cuda_stream)
-        with shared:
-            return _lend(route, call, "cupy", view, from_dlpack)

@@ -5,8 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from portakern_cupy.runtime import queue
-from portakern_cupy.runtime.gpu import Hardware, gpu_of
+from portakern_cupy.runtime.gpu import Gpu, Hardware, gpu_at
 from tests.backends.cupy import targets
 from tests.backends.cupy.emulator import FEW_PROCESSORS, GPUS
 from tests.support.spies import forget_plans
@@ -16,7 +15,7 @@ class Probe:
     def __init__(self, target):
         self.target = target
         self.names = []
-        self._gpu = gpu_of(target.put(np.zeros(1)).device)
+        self._gpu = gpu_at(target.put(np.zeros(1)).device.id)
         self._own = self._gpu.hardware
         self.pose_as("H100")
 
@@ -41,15 +40,20 @@ class Probe:
 
 @pytest.fixture(params=targets.NAMES)
 def gpu(request):
-    launch = queue.LaunchQueue.launch
+    load = Gpu.load
 
-    def note(self, kernel, *arguments):
-        probe.names.append(kernel.name)
-        launch(self, kernel, *arguments)
+    def noting(self, kernel):
+        function = load(self, kernel)
+
+        def launch(*arguments, **options):
+            probe.names.append(kernel.name)
+            function(*arguments, **options)
+
+        return launch
 
     with (
         mock.patch("portakern_cupy.runtime.gpu._gpus", {}),
-        mock.patch.object(queue.LaunchQueue, "launch", note),
+        mock.patch.object(Gpu, "load", noting),
         targets.open_target(request.param) as target,
     ):
         probe = Probe(target)

@@ -2,14 +2,22 @@
 
 import ctypes
 import os
+import sys
 from contextlib import contextmanager
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 
+def is_mocked():
+    mock = sys.modules.get("tests.backends.cupy.mock_runtime.install")
+    return bool(mock and mock.install.cache_info().currsize)
+
+
 def has_gpu():
     """Ask the driver, which is much quicker than importing CuPy."""
+    if is_mocked():
+        return True
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -32,4 +32,13 @@ def test_passes_with_every_operation_run(machine):
 def test_fails_when_kernels_write_nothing(machine, capsys):
     machine.dry = True
     assert main(COMMAND) == 1
-    assert "30 MISMATCH" in capsys.readouterr().out
+    assert "50 MISMATCH" in capsys.readouterr().out
+
+
+def test_a_new_process_takes_over_after_a_fault(machine, capfd):
+    """That one has no emulator, which shows that it is another."""
+    machine.edit = lambda _: 1 / 0
+    assert main([*COMMAND, "unrounded"]) == 1
+    _, first, second = capfd.readouterr().out.split("attention, unrounded")
+    assert "ZeroDivisionError" in first
+    assert "cudaError" in second or "ok" in second.splitlines()[0]

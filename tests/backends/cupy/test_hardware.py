@@ -178,7 +178,6 @@ def test_arrays_on_another_device(cupy, x):
 
 
 def test_a_captured_step_follows_its_table_and_ranges(cupy, x):
-    """Its workspace is back in CuPy's pool, so nothing may allocate before it runs."""
     q, table = x[0, :, :2], cupy.asarray([0, 1], np.int32)
     bounds = cupy.asarray([[0, 300], [100, 400]], np.int32)
     later = cupy.asarray([[0, 300], [290, 555]], np.int32)
@@ -193,8 +192,10 @@ def test_a_captured_step_follows_its_table_and_ranges(cupy, x):
         step()
         graph = stream.end_capture()
         table[...], bounds[...] = moved, later
+        others = [cupy.zeros(2**n, np.uint8) for n in range(20)]
         graph.launch(stream)
         stream.synchronize()
+    assert not any(x.get().any() for x in others)
     assert_all_equal([out], [expected])
 
 

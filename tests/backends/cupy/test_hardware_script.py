@@ -1,17 +1,21 @@
 """Rehearse ``python -m benches.gpu``, since time on a GPU is too scarce for typos."""
 
 import json
-import sys
+import os
+import subprocess
 import time
-from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 from benches.gpu import __main__ as script
-from benches.gpu import checks, targets
+from benches.gpu import steps, targets
+from benches.gpu.processes import Runner
+from portakern._selfcheck.cases import CASES
+from tests.backends.cupy import toolkit
 from tests.backends.cupy.emulator import emulate
 from tests.backends.cupy.targets import has_gpu
+from tests.support import at_once
 
 
 class Rehearsal:
@@ -27,36 +31,89 @@ class Rehearsal:
 @pytest.mark.parametrize("case", targets.CASES, ids=lambda case: case.name)
 def test_each_race_in_miniature(case):
     """It raises unless portakern agrees with the float64 formula."""
-    work = case.work
-    length = 1 if work.q_len == 1 else 48
-    small = replace(work, batch=2, q_heads=2 * work.group, kv_heads=2, dim=32)
-    small = replace(small, q_len=length, kv_len=48, top_k=min(work.top_k, 30))
     with emulate() as machine:
-        row = targets.race(case._replace(work=small), Rehearsal(machine))
+        row = targets.race(targets.in_miniature(case), Rehearsal(machine))
     # PyTorch has these two only on a GPU.
     assert set(row["notes"]) <= {"cuDNN", "memory-efficient"}
     assert row["speedup"] == (None if case.rival == "memory-efficient" else 1)
     assert "portakern 1 s" in script.summary(json.loads(json.dumps(row)))
 
 
-def test_results_are_written_and_a_failure_shows(tmp_path, capsys):
-    def step(seconds):
-        commands = {
-            "fine": [sys.executable, "-c", "print('all well')"],
-            "slow": [sys.executable, "-c", "import time; time.sleep(600)"],
-        }
-        fine = checks._run(commands["fine"], time.monotonic() + seconds, {})
-        return {"fine": fine} | checks._run_all({"slow": commands["slow"]}, 0.1)
+def test_every_step_is_rehearsed_on_the_real_cupy(tmp_path, monkeypatch, capsys):
+    """A script stands in for the sanitizer, and the user's own path is kept."""
+    toolkit.installed("cupy-cuda13x", "cupy")
+    tool = tmp_path / "bin" / "compute-sanitizer"
+    tool.parent.mkdir()
+    tool.write_text('#!/bin/sh\necho "$2 $PYTHONPATH"; shift 6; exec "$@"\n')
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tool.parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    script.main(
+        ["--rehearse", "--seconds", "3000", "--json", str(path := tmp_path / "x.json")]
+    )
+    results = json.loads(path.read_text())
+    assert [*results] == ["machine", *steps.STEPS]
+    assert "Mock H100 (sm_90)" in results["machine"]
+    assert "cupy-cuda13x" in results["machine"]
+    assert "cupy: 2 ok" in results["check"]["float16, indexer, options"]["output"]
+    assert results["targets"]["RoPE"]["speedup"] > 0
+    said = results["sanitizer"]["memcheck 1/1"]["output"].splitlines()
+    assert said[0].startswith(f"memcheck {steps.ROOT}")
+    assert said[0].endswith(f"{os.pathsep}{tmp_path}")
+    assert capsys.readouterr().out.count("ok: 1 passed") == 4
+
+
+SLOW_TESTS = """
+import time
+def test_fails(): assert "this" == "that"
+def test_hangs(): open(MARK, "w").close(); time.sleep(600)
+"""
+
+
+def test_a_time_out_keeps_each_traceback(tmp_path):
+    mark = tmp_path / "hanging"
+    (path := tmp_path / "test_slow.py").write_text(f"MARK = {str(mark)!r}{SLOW_TESTS}")
+    (command,) = steps.Steps(False)._tests([str(path)], "test_", 1).values()
+    communicate = subprocess.Popen.communicate
+
+    def until_it_hangs(process, timeout=None):
+        while timeout and not mark.exists() and process.poll() is None:
+            time.sleep(0.05)
+        return communicate(process, timeout=timeout and 0.1)
+
+    with mock.patch.object(subprocess.Popen, "communicate", until_it_hangs):
+        outcome = Runner(time.monotonic() + 600).run(command)
+    assert script.summary(outcome) == "FAILED: out of time"
+    assert "assert 'this' == 'that'" in outcome["output"]
+    assert "in test_hangs" in outcome["output"]
+    assert script.summary(Runner(0).run(command)) == "NOT RUN: not reached"
+
+
+def test_each_result_is_written_as_it_comes(tmp_path):
+    def step(self, runner):
+        yield "first", {"status": 1, "output": "wrong"}
+        assert json.loads(path.read_text())["suite"]["first"]["output"] == "wrong"
 
     path = tmp_path / "gpu.json"
     with (
-        emulate(),
-        mock.patch.dict(script.STEPS, suite=step),
+        mock.patch.multiple(steps.Steps, suite=step, find_gpu=lambda _: ["true"]),
         pytest.raises(SystemExit, match="failed or did not run"),
     ):
         script.main(["--step", "suite", "--json", str(path)])
-    assert json.loads(path.read_text())["suite"]["fine"]["status"] == 0
-    assert "slow: FAILED: out of time" in capsys.readouterr().out
+
+
+def test_the_shares_hold_each_test_once():
+    found = []
+    for share in range(32):
+        items, config = [*range(100)], mock.Mock(getoption=lambda _, i=share: f"{i}/32")
+        at_once.pytest_collection_modifyitems(config, items)
+        found += items
+    assert found == [*range(100)]
+
+
+def test_the_parts_of_the_check_hold_every_case():
+    names = [name for part in steps.CHECKED for name in part]
+    assert {x for x in CASES if not any(name in x for name in names)} == set()
 
 
 def test_rows_outlive_a_failed_case_and_a_killed_process(tmp_path):
@@ -78,7 +135,7 @@ def collect_for_a_gpu(python, *arguments):
         from tests.backends.cupy import targets
 
         targets.NAMES[:] = targets.EMULATED, targets.REAL
-        os.chdir({str(checks.ROOT)!r})
+        os.chdir({str(steps.ROOT)!r})
         options = ["--collect-only", "-q", "-p", "no:cacheprovider", "-k", targets.REAL]
         assert pytest.main([*options, *{arguments}]) == 0
         print(*sys.modules)
@@ -89,36 +146,19 @@ def collect_for_a_gpu(python, *arguments):
 
 def test_the_suite_is_every_file_with_tests_for_a_gpu(python):
     files, _ = collect_for_a_gpu(python)
-    assert sorted(files) == sorted([*checks.suite_files(), *checks.LEFT_OUT])
+    assert sorted(files) == sorted([*steps.suite_files(), *steps.LEFT_OUT])
 
 
 def test_the_suite_imports_no_framework(python):
-    _, modules = collect_for_a_gpu(python, *checks.suite_files())
+    _, modules = collect_for_a_gpu(python, *steps.suite_files())
     assert "portakern" in modules
     assert not modules & {"torch", "jax", "dask", "transformers", "onnxruntime"}
 
 
-def test_files_that_have_moved_stop_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(checks, "ROOT", tmp_path)
-    with pytest.raises(SystemExit, match=r"no test under .* takes the `target`"):
-        checks.suite(1)
-    (tmp_path / "tests").mkdir()
-    (tmp_path / "tests" / "test_moved.py").write_text("def test_it(rng, target): ...")
-    with pytest.raises(SystemExit, match=r"test_kernels\.py is missing"):
-        checks.suite(1)
-    with pytest.raises(SystemExit, match=r"test_hardware\.py is missing"):
-        checks.streams(1)
-
-
 def test_a_selection_of_no_tests_is_a_failure(tmp_path):
     (path := tmp_path / "test_other.py").write_text("def test_it(): ...")
-    command = [*checks._PYTEST, str(path), "-k", checks._ON_GPU]
-    assert "FAILED" in script.summary(checks._run_all({"none": command}, 60)["none"])
-
-
-def test_the_steps_fit_ten_minutes():
-    assert set(script.SECONDS) == set(script.STEPS)
-    assert sum(script.SECONDS.values()) < 570
+    (command,) = steps.Steps(False)._tests([str(path)], "cupy-gpu", 1).values()
+    assert "FAILED" in script.summary(Runner(time.monotonic() + 600).run(command))
 
 
 @pytest.mark.skipif(has_gpu(), reason="there is a GPU")

@@ -4,7 +4,6 @@ import itertools
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +17,7 @@ from portakern._contract.fields import Spec
 from portakern_cupy import jobs
 from portakern_cupy.launch import indexer, operands, tiling
 from portakern_cupy.runtime import queue
+from portakern_cupy.runtime.memory import CupyMemory
 from tests.backends.cupy import toolkit
 from tests.backends.cupy.emulator import GPUS, emulate
 from tests.backends.cupy.targets import has_gpu
@@ -234,22 +234,6 @@ def test_the_stand_in_offers_only_what_cupy_has(h100):
     assert hasattr(cupy.RawKernel, "max_dynamic_shared_size_bytes")
 
 
-def test_the_real_cupy_takes_the_argument_struct():
-    """It converts a launch's arguments before it asks for a device."""
-    toolkit.installed("cupy-cuda13x", "cupy")
-    from cupy.cuda.function import Function
-
-    def launch(argument):
-        null = Function.__new__(Function)
-        null((1,), (32,), (argument,), shared_mem=0, stream=SimpleNamespace(ptr=0))
-
-    arguments = jobs.AttentionJob()
-    with pytest.raises(TypeError, match="Unsupported type"):
-        launch(arguments)
-    with pytest.raises(RuntimeError, match=r"cudaError|CUDA_ERROR"):
-        launch(queue.by_value(arguments))
-
-
 def test_real_cupy_arrays_are_described_and_viewed_as_the_stand_ins_are():
     """Over host memory, which views never touch."""
     toolkit.installed("cupy-cuda13x", "cupy")
@@ -262,7 +246,9 @@ def test_real_cupy_arrays_are_described_and_viewed_as_the_stand_ins_are():
     start, strides = cupy.cuda.MemoryPointer(memory, 1024), (0, -256, 64, 2)
     x = cupy.ndarray((2, 3, 4, 8), ml_dtypes.bfloat16, start, strides)
     describe = operands.prepare_tensor(Spec((2, 4, 3, 8), "bfloat16"))
-    described = describe(LIBRARY.swap_axes(x, 1, 2))
+    view = LIBRARY.swap_axes(x, 1, 2)
+    address, steps = CupyMemory(cupy).locate(view)
+    described = describe(queue.StandIn(view.shape, steps, view.dtype, address))
     assert described.data == host.ctypes.data + 1024
     assert (described.head_stride, described.seq_stride) == (64, -256)
     assert described.dtype == jobs.DTYPE_CODES["bfloat16"]

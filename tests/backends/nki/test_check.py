@@ -7,7 +7,7 @@ from tests.backends.nki.targets import open_model
 def test_passes_with_every_kernel_run(chip, capsys):
     assert check(["nki"])
     lines = [x for x in capsys.readouterr().out.splitlines() if "pages" in x]
-    assert len(lines) == (4 + 4 * 3) * 2
+    assert len(lines) == (4 + 5 * 3) * 2
     assert all("unsupported: the nki back end cannot run" in line for line in lines)
     kernels = "rope qk_norm_rope attention attention_backward lightning_indexer"
     assert set(chip.launches) >= set(kernels.split())

@@ -98,6 +98,11 @@ def _library(source, name, options):
     return ctypes.CDLL(str(path))
 
 
+def argument_bytes(source, name):
+    with _lock:
+        return _library(source, name, KERNEL_OPTIONS).argument_bytes()
+
+
 def launch(
     source, name, blocks, threads, arguments, shared_bytes, order, seed=0, watch=False
 ):

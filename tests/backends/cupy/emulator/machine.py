@@ -1,7 +1,7 @@
 """Stand-ins for the few parts of CuPy that the adapter and the back end use."""
 
 import itertools
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -119,14 +119,16 @@ class Launch(NamedTuple):
     threads: int
     source: str
     argument_bytes: int
+    stream: object
 
 
 class RawKernel:
     def __init__(self, machine, source, name):
         self._machine, self.source, self._name = machine, source, name
         self.max_dynamic_shared_size_bytes = 48 * 1024
+        self.kernel = self
 
-    def __call__(self, grid, block, arguments, *, shared_mem=0):
+    def __call__(self, grid, block, arguments, shared_mem=0, stream=None):
         machine = self._machine
         (blocks,), (threads,), (struct,) = grid, block, arguments
         assert machine.device.entered, "the arrays' device must be made current"
@@ -137,7 +139,7 @@ class RawKernel:
         turn = next(machine.turns)
         order = machine.order or build.ORDERS[turn % len(build.ORDERS)]
         machine.launches.append(
-            Launch(self._name, blocks, threads, self.source, struct.nbytes)
+            Launch(self._name, blocks, threads, self.source, struct.nbytes, stream)
         )
         if machine.dry:
             return
@@ -168,10 +170,17 @@ class Machine:
         self.launches = []
         self.allocations = []  # in bytes
         self.cuda = SimpleNamespace(
-            Device=lambda: self.device,
+            Device=lambda *_: self.device,
+            Stream=SimpleNamespace(from_external=lambda x: x.__cuda_stream__()[1]),
+            get_current_stream=lambda *_: SimpleNamespace(
+                ptr=0, synchronize=lambda: None
+            ),
+            alloc=self._alloc,
             compiler=SimpleNamespace(CompileException=SyntaxError),
             runtime=SimpleNamespace(
-                is_hip=False, getDeviceProperties=lambda _: {"name": b"Emulator"}
+                is_hip=False,
+                driverGetVersion=lambda: 13000,
+                getDeviceProperties=lambda _: {"name": b"Emulator"},
             ),
         )
 
@@ -184,6 +193,10 @@ class Machine:
         array = memory.empty(shape, dtype, poison=not self.dry)
         self.allocations.append(array.nbytes)
         return _on_device(array)
+
+    def _alloc(self, size):
+        array = self.empty((size,), np.uint8)
+        return SimpleNamespace(ptr=array.ctypes.data, mem=array)
 
     def put(self, array):
         """Copy an array to the device, with its strides and alignment."""
@@ -206,6 +219,12 @@ def emulate(gpu="H100", processors=FEW_PROCESSORS):
     from portakern._libraries.cupy import CupyLibrary
 
     class Adapter(CupyLibrary):
+        def empty(self, shape, dtype):
+            return machine.empty(shape, dtype)
+
+        def for_temporaries(self):
+            return nullcontext()
+
         def attempt(self, route, call, backend):
             """The portable back end takes these arrays for NumPy's."""
             return tuple(map(_on_device, super().attempt(route, call, backend)))

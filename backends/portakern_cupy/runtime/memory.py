@@ -1,0 +1,30 @@
+"""CuPy's own arrays, pool and stream."""
+
+from typing import Any
+
+from portakern._contract.dtypes import Array
+from portakern._contract.gpu_memory import is_captured
+
+
+class CupyMemory:
+    def __init__(self, cupy: Any) -> None:
+        self._cupy = cupy
+
+    def device(self, array: Array) -> int:
+        return int(array.device.id)
+
+    def locate(self, array: Array) -> tuple[int, tuple[int, ...]]:
+        return array.data.ptr, array.strides
+
+    def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
+        return self._cupy.empty(shape, dtype)
+
+    def workspace(self, device: int, size: int) -> tuple[object, int]:
+        """The pool reuses memory only on the stream that it was allocated on."""
+        cuda = self._cupy.cuda
+        is_graph = is_captured(cuda.get_current_stream(device))
+        pointer = cuda.malloc_async(size) if is_graph else cuda.alloc(size)
+        return pointer, pointer.ptr
+
+    def stream(self, device: int) -> None:
+        return None
