@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn import dot_product_attention as original
 from jax.typing import ArrayLike
 
@@ -51,6 +52,7 @@ def dot_product_attention(
     if (
         implementation in (None, "xla")
         and _are_usual(q, k, v, bias, mask, window, q_stops, stops)
+        and _is_one_number(scale)
         and is_ours(q, k, v, bias, mask)
     ):
         if bias is not None and bias.dtype.name not in FLOATS:
@@ -104,9 +106,17 @@ def _are_usual(
         return False
     if bias is not None and jnp.iscomplexobj(bias):
         return False
-    return window is None or (
-        len(window) == 2 and all(is_int(x) and x >= 0 for x in window)
-    )
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+    return window is None or (is_pair and all(is_int(x) and x >= 0 for x in window))
+
+
+def _is_one_number(scale: Any) -> bool:
+    """The original also takes an array that broadcasts to the scores."""
+    if scale is None or isinstance(scale, jax.core.Tracer):
+        return scale is None or scale.ndim == 0
+    x = np.asarray(scale)
+    is_real = x.dtype.kind in "iu" or x.dtype.name in FLOATS
+    return x.ndim == 0 and is_real and abs(float(x)) <= -FLOATS["float32"].lowest
 
 
 def _key_stops(q: Array, k: Array, q_stops: Array, stops: Array) -> Array:
@@ -114,7 +124,7 @@ def _key_stops(q: Array, k: Array, q_stops: Array, stops: Array) -> Array:
     stops = None if stops is None else stops[:, None]
     if q_stops is None:
         return stops
-    is_real = jnp.arange(q.shape[1]) < q_stops[:, None]
+    is_real = jnp.arange(q.shape[1])[None] < q_stops[:, None]
     return jnp.where(is_real, k.shape[1] if stops is None else stops, 0)
 
 
@@ -126,7 +136,11 @@ def _residual(lse: Array, k: Array) -> Array:
 def _masks(
     q_len: int, kv_len: int, mask: Array, causal: bool, window: Any, stops: Array
 ) -> list[Array]:
-    queries, keys = jnp.arange(q_len)[:, None], jnp.arange(kv_len)
+    # They have one rank, since a program may forbid rank promotion.
+    queries, keys = (
+        of_rank(jnp.arange(q_len)[:, None], 4),
+        of_rank(jnp.arange(kv_len), 4),
+    )
     masks = [] if mask is None else [mask]
     if causal:
         masks.append(keys <= queries)

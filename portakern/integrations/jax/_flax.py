@@ -33,7 +33,7 @@ def flax_attention(
     attn_weights_value_einsum: Hook = None,
     *,
     promote_dtype: Hook = None,
-    is_causal: bool = False,
+    is_causal: bool | None = None,
 ) -> Array:
     """Stand in for the ``dot_product_attention`` of ``flax.linen`` or ``flax.nnx``.
 
@@ -76,17 +76,21 @@ def flax_attention(
         from flax import linen, nnx
 
         original: Callable[..., Array] = partial(linen.dot_product_attention, **hooks)
-        if is_causal or q.shape[-2] != k.shape[-2] or isinstance(module, nnx.Module):
+        if force_fp32_for_softmax:
+            original = partial(original, force_fp32_for_softmax=True)
+        # Only NNX's module passes `is_causal`. Its function keeps scores in float32.
+        is_nnx = is_causal is not None and not any(hooks.values())
+        if is_nnx or q.shape[-2] != k.shape[-2] or isinstance(module, nnx.Module):
             original = nnx.dot_product_attention
         if is_causal:  # NNX's own option needs a mask of the scores' full shape.
             seen = jnp.tri(q.shape[-3], k.shape[-3], dtype=bool)
-            mask = of_rank(seen, q.ndim) if mask is None else mask & seen
+            seen = of_rank(seen, q.ndim)
+            mask = seen if mask is None else mask & seen
         out = original(
-            *(q, k, v, bias, mask, broadcast_dropout, dropout_rng, rate),
+            *(q, k, v, bias, mask, broadcast_dropout, dropout_rng, dropout_rate),
             deterministic=deterministic,
             precision=precision,
             module=module,
-            **({"force_fp32_for_softmax": True} if force_fp32_for_softmax else {}),
         )
         out = out if mask is None else without_empty_rows(out, mask)
     wide = jnp.promote_types(out.dtype, jnp.float32)

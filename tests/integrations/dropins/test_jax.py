@@ -14,6 +14,9 @@ from tests.support.cases import normal
 
 original = jax.nn.dot_product_attention
 close = partial(np.testing.assert_allclose, atol=2e-5, rtol=2e-5)
+# Each program runs once, and XLA's optimizer would take ten times as long to build it.
+QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+jit = partial(jax.jit, compiler_options=QUICKLY)
 
 pytestmark = pytest.mark.usefixtures("any_size")
 
@@ -64,7 +67,7 @@ def formula(*arrays, **options):
 def test_random_calls_have_the_originals_results_and_gradients(kernels, seed):
     arrays, options = draw_call(np.random.default_rng(seed))
     ours, theirs = (
-        jax.jit(partial(with_gradients, partial(f, **options)))
+        jit(partial(with_gradients, partial(f, **options)))
         for f in (dot_product_attention, formula)
     )
     actual, expected = ours(*arrays), theirs(*(x.astype("float32") for x in arrays))
@@ -82,7 +85,7 @@ def test_size_decides_who_runs_and_not_what_comes_out(kernels, monkeypatch, seed
     attend = partial(dot_product_attention, return_residual=True, **options)
     expected = attend(*arrays)
     hand_over(monkeypatch)
-    jax.tree.map(close, jax.jit(attend)(*arrays), expected)
+    jax.tree.map(close, jit(attend)(*arrays), expected)
     assert len(kernels) == 1
 
 
@@ -116,18 +119,44 @@ def test_vmap_with_a_learnt_scale_and_an_integer_bias(rng, kernels):
 
     arrays = *normal(rng, (3, 3, 2, 7, 2, 8)), np.float32(0.3)
     ours, theirs = (
-        jax.jit(partial(with_gradients, partial(mapped, f)))(*arrays)
+        jit(partial(with_gradients, partial(mapped, f)))(*arrays)
         for f in (dot_product_attention, original)
     )
     jax.tree.map(close, ours, theirs)
     assert kernels
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_scale_for_each_head_goes_to_jax(rng, kernels, traced):
+    arrays, scale = normal(rng, (3, 2, 6, 2, 8)), np.float32([[[0.3]], [[0.5]]])
+
+    def run(attend, given):
+        return attend(*arrays, scale=given if traced else scale)
+
+    close(*(jit(partial(run, f))(scale) for f in (dot_product_attention, original)))
+    assert not kernels
+
+
+@pytest.mark.parametrize("small", [False, True])
+def test_strict_promotion(monkeypatch, small):
+    if small:
+        hand_over(monkeypatch)
+    x, mask = np.ones((2, 5, 4, 8), np.float32), np.ones((2, 1, 5, 5), bool)
+    lengths = {"query_seq_lengths": [2, 3], "key_value_seq_lengths": [3, 4]}
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        for attend in (
+            partial(dot_product_attention, local_window_size=2, **lengths),
+            flax_attention,
+        ):
+            out = jax.eval_shape(partial(attend, mask=mask, is_causal=True), x, x, x)
+            assert out.shape == x.shape
+
+
 def test_float64(rng, kernels):
     with jax.enable_x64():
         arrays = normal(rng, (3, 7, 2, 8), np.float64)
         out = dot_product_attention(*arrays)
-        close(out, jax.jit(original)(*arrays))
+        close(out, jit(original)(*arrays))
     assert (out.dtype, len(kernels)) == (np.float64, 1)
 
 
@@ -136,7 +165,7 @@ def test_float64(rng, kernels):
 )
 def test_empty_sizes(shapes):
     q, k = (np.ones((*shape, 2, 8), np.float32) for shape in shapes)
-    close(*(jax.jit(f)(q, k, k) for f in (dot_product_attention, original)))
+    close(*(jit(f)(q, k, k) for f in (dot_product_attention, original)))
 
 
 X = np.ones((2, 5, 4, 8), np.float32)
@@ -149,6 +178,7 @@ MISTAKES = {
     "mask's dtype": ((X, X, X), {"mask": np.ones((5, 5))}),
     "mask's shape": ((X, X, X), {"mask": np.ones((5, 4), bool)}),
     "lengths": ((X, X, X), {"query_seq_lengths": [1, 2, 3]}),
+    "window": ((X, X, X), {"local_window_size": np.int32(2)}),
     "implementation": ((X, X, X), {"implementation": "flash"}),
 }
 
@@ -175,7 +205,7 @@ def test_flax_takes_masks_of_floats(rng, kernels, monkeypatch, batch, small):
     if small:
         hand_over(monkeypatch)
     ours, theirs = (
-        jax.jit(partial(with_gradients, f))(*arrays)
+        jit(partial(with_gradients, f))(*arrays)
         for f in (
             partial(flax_attention, mask=mask),
             lambda *x: linen.dot_product_attention(*x, mask=mask) * sees,
@@ -194,8 +224,24 @@ def test_flax_takes_groups_and_causal_as_nnx_does(rng, kernels, monkeypatch, sma
     if small:
         hand_over(monkeypatch)
     functions = flax_attention, nnx.dot_product_attention
-    close(*(jax.jit(partial(f, is_causal=True))(*arrays) for f in functions))
+    close(*(jit(partial(f, is_causal=True))(*arrays) for f in functions))
     assert bool(kernels) != small
+
+
+@pytest.mark.parametrize(("rate", "value_dim"), [(0.0, 8), (0.1, 4)])
+def test_a_small_call_from_nnx_goes_to_nnx(rng, monkeypatch, rate, value_dim):
+    """Without dropout, its function keeps scores in float32, and Linen's does not."""
+    from flax import nnx
+
+    hand_over(monkeypatch)
+    q, k, v = normal(rng, (3, 2, 6, 2, 8), jnp.bfloat16)
+    for causal in (False, True):
+        options = {"dropout_rate": rate, "deterministic": True, "is_causal": causal}
+        ours, theirs = (
+            jit(partial(f, **options))(q, k, v[..., :value_dim])
+            for f in (flax_attention, nnx.dot_product_attention)
+        )
+        assert np.array_equal(ours, theirs)
 
 
 @pytest.mark.parametrize("wide", [False, True])
@@ -233,7 +279,7 @@ def linen_model(x, **options):
     from flax import linen
 
     module = linen.MultiHeadAttention(2, **options)
-    weights = jax.jit(partial(module.init, deterministic=True))(jax.random.key(0), x)
+    weights = jit(partial(module.init, deterministic=True))(jax.random.key(0), x)
 
     def apply(weights, key, **options):
         return module.apply(weights, x, rngs={"dropout": key}, **options)
@@ -267,7 +313,7 @@ def test_a_module_trains_with_a_mask_and_dropout(rng, kernels, build):
     weights, apply = build(x, dropout_rate=0.1, attention_fn=flax_attention)
     _, stock = build(x, dropout_rate=0.1)
 
-    @jax.jit
+    @jit
     def train(weights, key):
         def loss(weights):
             out = apply(weights, key, mask=mask, deterministic=False)
@@ -284,7 +330,7 @@ def test_a_module_trains_with_a_mask_and_dropout(rng, kernels, build):
     assert any(x.name == "attention_backward" and x.scoring.dropout for x in kernels)
     close(
         *(
-            jax.jit(partial(f, mask=mask, deterministic=True))(weights, key)
+            jit(partial(f, mask=mask, deterministic=True))(weights, key)
             for f in (apply, stock)
         )
     )
