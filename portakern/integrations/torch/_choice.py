@@ -12,6 +12,7 @@ from torch.compiler import is_compiling, is_exporting
 from portakern._libraries.torch.eager import is_tracing, is_transforming
 from portakern._libraries.torch.views import ORDINARY
 from portakern.integrations._work import count_scores
+from portakern.integrations.torch._checkpoints import is_in_checkpoint
 from portakern.integrations.torch._mapped import count_examples
 
 # In multiply-adds for each thread. With less, Python costs more than the kernel saves.
@@ -48,7 +49,8 @@ def are_ours(*tensors: Any, nested: bool = False) -> bool:
             return False
         if x.is_nested and not nested:
             return False
-    return _C._get_flash_sdp_enabled() and not _C._is_tracing()
+    # The compiler cannot follow `_C._is_tracing`.
+    return _C._get_flash_sdp_enabled() and (is_compiling() or not _C._is_tracing())
 
 
 def is_worth_it(q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool) -> bool:
@@ -71,7 +73,7 @@ def is_worth_it(q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool) -
         cost, widest = _COMPILED if is_compiling() else 1, _WIDEST
     # PyTorch skips few of a causal call's hidden keys.
     work = 2 * work if causal else work
-    return _reaches(work, cost * _least_work(), dim, widest)
+    return _is_watched() or _reaches(work, cost * _least_work(), dim, widest)
 
 
 def is_worth_fusing(x: Tensor, width: int, heads: int) -> bool:
@@ -81,9 +83,16 @@ def is_worth_fusing(x: Tensor, width: int, heads: int) -> bool:
     else:
         scores = x.shape[0] * x.shape[1] ** 2
     least = _FUSED * _least_work()
-    return bool(heads and scores) and _reaches(
-        scores * width, least, width // heads, _WIDEST
+    return bool(scores) and (
+        _is_watched() or _reaches(scores * width, least, width // heads, _WIDEST)
     )
+
+
+def _is_watched() -> bool:
+    """PyTorch's FLOP counter has no formula for its own fused CPU kernel."""
+    if is_compiling() or not _C._len_torch_dispatch_stack():
+        return False
+    return not is_in_checkpoint()  # Its other run may have no counter.
 
 
 def _least_work() -> int:
@@ -95,10 +104,12 @@ _least_work._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _reaches(work: Any, least: int, dim: Any, widest: int) -> bool:
-    if is_exporting():  # Its lengths must stay free. This imports SymPy.
-        from torch.fx.experimental.symbolic_shapes import statically_known_true
+    if not is_compiling():
+        return bool(work >= least and dim <= widest)
+    from torch.fx.experimental import symbolic_shapes  # This imports SymPy.
 
-        return not statically_known_true((work < least) | (dim > widest))
-    # PyTorch's FLOP counter has no formula for its own CPU kernel.
-    is_watched = not is_compiling() and _C._len_torch_dispatch_stack() > 0
-    return is_watched or bool(work >= least and dim <= widest)
+    if is_exporting():  # Its lengths must stay free.
+        is_poor = (work < least) | (dim > widest)
+        return not symbolic_shapes.statically_known_true(is_poor)
+    # A length may depend on the data, and then has no value to guard on.
+    return symbolic_shapes.guard_or_false(work >= least) and bool(dim <= widest)

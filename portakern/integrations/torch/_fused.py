@@ -10,7 +10,7 @@ from portakern._ops.attention import attention
 from portakern._ops.packed import packed_key_range
 from portakern.integrations.torch._choice import ON_AMX, are_ours, is_worth_fusing
 
-_PADDING = 1  # the `mask_type` of (batch, keys); any other mask has the scores' axes
+_PADDING, _FULL = 1, 2  # the values of `mask_type` that the layers pass
 
 
 def attempt(
@@ -36,7 +36,11 @@ def attempt(
         return None
     if x.dtype in ON_AMX or (ON_AMX and torch.is_autocast_enabled("cpu")):
         return None
-    if not is_worth_fusing(x, width, heads):
+    if not (heads > 0 and is_worth_fusing(x, width, heads)):
+        return None
+    if not _are_valid(x, width, heads, (weight, bias, out_weight, out_bias)):
+        return None
+    if mask is not None and mask.shape != _mask_shape(x, heads, mask_type):
         return None
 
     def attend(tokens: Tensor, **options: Any) -> Tensor:
@@ -46,7 +50,6 @@ def attempt(
         return linear(out.flatten(-2), out_weight, out_bias)
 
     if x.is_nested:
-        x = x.contiguous()
         sizes = x._nested_tensor_size()
         ends = torch.nn.functional.pad(sizes[:, 0].cumsum(0), (1, 0))
         out = attend(x.values().view(-1, width), key_range=packed_key_range(ends))
@@ -56,3 +59,23 @@ def attempt(
     if mask is not None:
         mask = (mask[:, None, None] if mask_type == _PADDING else mask) == 0
     return attend(x, mask=mask), None
+
+
+def _are_valid(x: Tensor, width: int, heads: int, weights: tuple[Tensor, ...]) -> bool:
+    shapes = [(3 * width, width), (3 * width,), (width, width), (width,)]
+    if width % heads or [w.shape for w in weights] != shapes:
+        return False
+    is_mixed = any(w.dtype != x.dtype for w in weights)
+    if not x.is_floating_point() or (is_mixed and not torch.is_autocast_enabled("cpu")):
+        return False
+    if not x.is_nested:
+        return x.shape[2] == width
+    is_packed = x.is_contiguous() and x.values().numel() == x.numel()
+    return is_packed and bool((x._nested_tensor_size()[:, 1] == width).all())
+
+
+def _mask_shape(x: Tensor, heads: int, mask_type: int | None) -> tuple[int, ...] | None:
+    batch, length, _ = x.shape
+    if mask_type == _PADDING:
+        return batch, length
+    return (batch, heads, length, length) if mask_type == _FULL else None

@@ -6,18 +6,24 @@ key on, as autocast does its own. Every other operator skips the key at no cost.
 path of ``nn.TransformerEncoder``.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import _C, _ops
-from torch.compiler import config
+from torch.compiler import config, is_compiling, is_exporting
+from torch.utils._contextlib import context_decorator
 
 from portakern.integrations.torch import _fused, _sdpa
-from portakern.integrations.torch._checkpoints import repeat_in_checkpoints
+from portakern.integrations.torch._checkpoints import (
+    is_repeating_pytorch,
+    repeat_in_checkpoints,
+)
 
 Function = Callable[..., Any]
+Decorated = TypeVar("Decorated", bound=Function)
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY: Any = _C._parse_dispatch_key(_KEY_NAME)
@@ -25,8 +31,7 @@ _KEYS = _C.DispatchKeySet(_KEY)
 _CACHE_TAG = " portakern"
 
 
-@contextmanager
-def patch() -> Iterator[None]:
+def patch() -> "_Patch":
     """Make existing PyTorch code use `scaled_dot_product_attention`.
 
     This reaches every caller of PyTorch's function, however it was imported, and the
@@ -42,17 +47,66 @@ def patch() -> Iterator[None]:
     ...     layer(torch.randn(1, 512, 64)).shape
     torch.Size([1, 512, 64])
     """
+    return _Patch()
+
+
+class _Patch:
+    """`contextmanager` alone, as a decorator, would miss the body of a generator."""
+
+    def __init__(self) -> None:
+        self._block = _patched()
+
+    def __enter__(self) -> None:
+        self._block.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._block.__exit__(*exception)
+
+    def __call__(self, function: Decorated) -> Decorated:
+        decorate: Any = context_decorator
+        return cast(Decorated, decorate(_patched, function))
+
+
+class _Thread(threading.local):
+    # Tasks and generators leave their blocks in any order, so the blocks are counted.
+    blocks = 0
+
+
+_THREAD = _Thread()
+
+
+def _count_blocks(blocks: int) -> None:
+    _THREAD.blocks = blocks
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, blocks > 0)
+
+
+@contextmanager
+def _patched() -> Iterator[None]:
     if torch.compiler.is_dynamo_compiling():
         with _InCompiledCode():
             yield
         return
+    if not _THREAD.blocks:  # Those around this block will enter it again.
+        repeat_in_checkpoints(_unpatched)
     # The compiler's cache on disk does not see the key, and other programs share it.
-    tag = config.cache_key_tag
-    config.cache_key_tag = tag.removesuffix(_CACHE_TAG) + _CACHE_TAG
+    config.cache_key_tag += _CACHE_TAG
+    _count_blocks(_THREAD.blocks + 1)
     try:
-        with _C._IncludeDispatchKeyGuard(_KEY):
-            yield
+        yield
     finally:
+        _count_blocks(max(_THREAD.blocks - 1, 0))
+        config.cache_key_tag = config.cache_key_tag.removesuffix(_CACHE_TAG)
+
+
+@contextmanager
+def _unpatched() -> Iterator[None]:
+    blocks, tag = _THREAD.blocks, config.cache_key_tag
+    config.cache_key_tag = tag.replace(_CACHE_TAG, "")
+    _count_blocks(0)
+    try:
+        yield
+    finally:
+        _count_blocks(blocks)
         config.cache_key_tag = tag
 
 
@@ -67,12 +121,19 @@ class _InCompiledCode(torch.overrides.TorchFunctionMode):
         return function(*arguments, **(options or {}))
 
 
+def _is_off() -> bool:
+    if is_compiling():
+        return is_exporting()  # `run_decompositions` traces down to this key.
+    return _C._current_graph_task_id() >= 0 and is_repeating_pytorch()
+
+
 def _kernel(attempt: Function, hand_over: Function) -> Function:
     def kernel(*arguments: Any, **options: Any) -> Any:
         with _C._ExcludeDispatchKeyGuard(_KEYS):
-            if (out := attempt(*arguments, **options)) is None:
+            out = None if _is_off() else attempt(*arguments, **options)
+            if out is None:
                 return hand_over(*arguments, **options)
-        repeat_in_checkpoints(patch)
+        repeat_in_checkpoints(_patched)
         return out
 
     return kernel

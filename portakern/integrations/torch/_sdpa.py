@@ -104,6 +104,12 @@ def attempt(
         return None  # Only PyTorch's fused kernel takes both.
 
     q, k, v, mask = tensors
+    # Where PyTorch saves no mask or result, programs overwrite them before `backward`.
+    saves = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in tensors
+    )
+    if saves and mask is not None and (mask.dtype is torch.bool or not fused):
+        mask = _copied(mask)
     options: dict[str, Any] = {} if scale is None else {"scale": scale}
     if causal:
         options |= {"causal": True, "q_offset": 0}
@@ -112,9 +118,10 @@ def attempt(
     if mask is not None:  # As a mask, a float's lowest value would hide its key.
         options["mask" if mask.dtype is torch.bool else "bias"] = mask
     if is_transforming():
-        return cast(Tensor, attend_mapped({"q": q, "k": k, "v": v} | options))
-    out = _like_query(q, k, v, options) if fused else attention(q, k, v, **options)
-    return cast(Tensor, out)
+        out = attend_mapped({"q": q, "k": k, "v": v} | options)
+    else:
+        out = _like_query(q, k, v, options) if fused else attention(q, k, v, **options)
+    return cast(Tensor, out.clone() if saves and not fused else out)
 
 
 def _are_plain(dropout: Any, causal: Any, scale: Any, grouped: Any) -> bool:
@@ -129,6 +136,13 @@ def _are_plain(dropout: Any, causal: Any, scale: Any, grouped: Any) -> bool:
 def _autocast(x: Tensor) -> Tensor:
     is_cast = x.is_floating_point() and x.dtype is not torch.float64
     return x.to(torch.get_autocast_dtype("cpu")) if is_cast else x
+
+
+def _copied(mask: Tensor) -> Tensor:
+    """Copy a mask, but not along the axes that it was expanded in."""
+    if not mask.requires_grad:
+        mask = mask[tuple(slice(1 if step == 0 else None) for step in mask.stride())]
+    return mask.clone()
 
 
 def _like_query(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:

@@ -1,7 +1,9 @@
 """``patch()`` reaches code that knows nothing of portakern."""
 
+import asyncio
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from threading import Barrier
 
@@ -11,6 +13,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from portakern.integrations.torch import patch
 
@@ -120,6 +123,44 @@ def test_the_fused_path_hands_over_what_it_should(kernels, monkeypatch, amx):
     assert len(kernels) == 1
 
 
+@torch.no_grad()
+def test_a_counter_sees_fused_attention_of_any_size(kernels, monkeypatch):
+    monkeypatch.undo()
+    model = nn.MultiheadAttention(32, 4, batch_first=True).eval()
+    with patch(), FlopCounterMode(display=False) as counter:
+        model(X, X, X, need_weights=False)
+    assert counter.get_total_flops() == 2 * X.numel() * (4 * 32 + 2 * 12)
+    assert kernels
+
+
+def nest(*shapes):
+    return torch.nested.nested_tensor([torch.ones(shape) for shape in shapes])
+
+
+MISTAKES = {
+    "short padding": lambda: (X, None, PADDING[:, :11]),
+    "one row of padding": lambda: (X, None, PADDING[:1]),
+    "padding's rank": lambda: (X, None, PADDING[0]),
+    "a mask for each row": lambda: (X, FUTURE.repeat(2, 1, 1)),
+    "dtype": lambda: (X.double(),),
+    "width": lambda: (X[..., :16],),
+    "nested widths": lambda: (nest((4, 48), (4, 16)),),
+    "part of a nest": lambda: (nest((4, 32), (3, 32), (2, 32)).narrow(0, 0, 2),),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+@torch.no_grad()
+def test_a_mistake_in_the_fused_path_gets_pytorchs_error(kernels, name):
+    run = partial(layer().eval(), *MISTAKES[name]())
+    with pytest.raises(RuntimeError) as expected:
+        run()
+    with pytest.raises(RuntimeError) as actual, patch():
+        run()
+    assert str(actual.value) == str(expected.value)
+    assert not kernels
+
+
 def test_a_decoder(kernels):
     model = nn.TransformerDecoderLayer(32, 4, 16, 0.0, batch_first=True)
     run = partial(model, X, X[:, :5], FUTURE, tgt_is_causal=True)
@@ -189,6 +230,35 @@ def test_it_nests_and_leaves_nothing_behind_an_exception(kernels):
     assert state() == before
 
 
+def test_tasks_may_leave_in_any_order(kernels):
+    before = state()
+
+    async def serve(turns):
+        with patch():
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            attend()
+
+    async def serve_both():
+        await asyncio.gather(serve(1), serve(3))
+
+    asyncio.run(serve_both())
+    attend()
+    assert len(kernels) == 2
+    assert state() == before
+
+
+def test_a_decorated_generator_is_patched_while_it_runs(kernels):
+    @patch()
+    def stream():
+        for _ in range(2):
+            yield attend(X[:, :3])
+
+    for _ in stream():
+        attend()
+    assert [x.q.shape[-2] for x in kernels] == [3, 3]
+
+
 def test_each_thread_has_its_own_switch(kernels):
     """One leaves while another is inside, and a third is never patched."""
     together = Barrier(3, timeout=60)
@@ -224,6 +294,29 @@ def test_a_checkpoint_is_recomputed_inside_the_patch(kernels, reentrant, nested)
         gradients.append(x.grad)
     assert_close(*gradients)
     assert [x.name for x in kernels].count("attention_backward") == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("around_backward", [nullcontext, patch])
+@pytest.mark.parametrize("around_second", [nullcontext, patch])
+def test_what_ran_outside_the_patch_is_recomputed_outside(
+    kernels, reentrant, around_backward, around_second
+):
+    def run(x):
+        x = scaled_dot_product_attention(x, x, x, dropout_p=0.3)
+        with around_second():
+            return scaled_dot_product_attention(x, x, x, dropout_p=0.3)
+
+    before, gradients = state(), []
+    for function in (run, partial(checkpoint, run, use_reentrant=reentrant)):
+        torch.manual_seed(0)
+        out = function(x := X.clone().requires_grad_())
+        with around_backward():
+            (out * X).sum().backward()
+        gradients.append(x.grad)
+    assert_close(*gradients)
+    assert len(kernels) == 5 * (around_second is patch)
+    assert state() == before
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -280,8 +373,10 @@ def test_it_can_be_entered_in_compiled_code(kernels):
         with patch():
             return attend(x)
 
-    assert_close(torch.compile(inside, fullgraph=True, backend="eager")(X), attend())
-    assert len(kernels) == 1
+    for function in (inside, patch()(attend)):
+        compiled = torch.compile(function, fullgraph=True, backend="eager")
+        assert_close(compiled(X), attend())
+    assert len(kernels) == 2
 
 
 @pytest.mark.usefixtures("compiler")
@@ -293,9 +388,10 @@ def test_operators_that_dispatch_in_python_still_run(kernels):
 
 
 @pytest.mark.usefixtures("compiler")
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")
 def test_saved_programs_hold_pytorchs_operator(kernels):
     with patch():
-        program = torch.export.export(copy.deepcopy(layer()), (X,))
+        program = torch.export.export(copy.deepcopy(layer()), (X,)).run_decompositions()
         traced = torch.jit.trace(attend, X, check_trace=False)
     assert "portakern" not in program.graph_module.code + traced.code
     assert not kernels

@@ -11,6 +11,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as original
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from portakern.integrations.torch import scaled_dot_product_attention as sdpa
 from tests.support.accuracy import GRADIENT_FACTOR, TOLERANCES, assert_rows_close
@@ -133,6 +134,49 @@ def test_the_lowest_float_is_only_added(kernels, dtype):
     mask[0], mask[:, 5:] = (torch.finfo(dtype).min,) * 2
     arguments = *(x.to(dtype) for x in qkv()), mask
     assert_close(sdpa(*arguments), original(*arguments), atol=2e-2, rtol=0)
+    assert kernels
+
+
+def test_a_row_of_the_lowest_float_has_the_formulas_gradients(kernels):
+    """PyTorch's fused kernel makes them `kv_len` times too large."""
+    mask = torch.zeros(9, 9)
+    mask[0] = torch.finfo(torch.float32).min
+    arguments = *qkv(grad=True), mask
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = with_gradients(original, *arguments)
+    assert_close(with_gradients(sdpa, *arguments), expected)
+    assert kernels
+
+
+@pytest.mark.parametrize(
+    ("shape", "dropout"), [((4, 9, 8), 0.0), ((2, 4, 9, 8), 1e-12)]
+)
+def test_the_result_may_be_overwritten_where_pytorchs_may(kernels, shape, dropout):
+    def doubled(attend, *inputs):
+        return attend(*inputs, dropout_p=dropout).mul_(2)
+
+    inputs = qkv(*shape, grad=True)
+    assert_close(*(with_gradients(doubled, f, *inputs) for f in (sdpa, original)))
+    assert kernels
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 4, 9, 8), torch.bool), ((4, 9, 8), torch.float32)]
+)
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_mask_is_not_held_where_pytorch_holds_none(kernels, shape, dtype, inference):
+    """A model may refill it, or have cached it while it was evaluated."""
+
+    def run(attend, *inputs):
+        with torch.inference_mode(inference):
+            mask = torch.ones(9, 9).tril().to(dtype)
+        out = attend(*inputs, mask.expand(*shape[:-1], 9))
+        with torch.inference_mode(inference):
+            mask.fill_(1)
+        return out
+
+    inputs = qkv(*shape, grad=True)
+    assert_close(*(with_gradients(run, f, *inputs) for f in (sdpa, original)))
     assert kernels
 
 
@@ -291,6 +335,16 @@ def test_a_checkpoint_drops_the_same_weights_again(kernels, reentrant):
     assert len(kernels) == 5
 
 
+def test_a_counter_changes_no_choice_that_must_be_repeated(kernels, monkeypatch):
+    monkeypatch.undo()
+    inputs = qkv(grad=True)
+    with FlopCounterMode(display=False):
+        out = checkpoint(sdpa, *inputs, use_reentrant=False)
+        sdpa(*inputs, dropout_p=0.5)
+    out.sum().backward()
+    assert not kernels
+
+
 @pytest.mark.parametrize("shape", [(9, 8), (2, 4, 9, 8)])
 @pytest.mark.parametrize(
     "axes", [(0, 0, 0, 0), (1, None, None, None), (None, None, 0, 1)]
@@ -363,6 +417,20 @@ def test_a_compiled_graph_hands_over_small_calls(kernels, monkeypatch):
             compiled(*inputs, is_causal=True), original(*inputs, is_causal=True)
         )
         assert len(kernels) == calls
+
+
+@pytest.mark.usefixtures("compiler")
+def test_a_length_that_depends_on_data_compiles(monkeypatch):
+    def model(attend, q, k, kept):
+        k = k[:, :, kept.nonzero()[:, 0]]
+        torch._check(k.shape[2] > 1)
+        return attend(q, k, k)
+
+    monkeypatch.undo()
+    monkeypatch.setattr("portakern.integrations.torch._choice.LEAST_WORK", 2**12)
+    inputs = *qkv(1, 1, 99, 8)[:2], torch.arange(99) < 50
+    compiled = torch.compile(partial(model, sdpa), fullgraph=True, backend="aot_eager")
+    assert_close(compiled(*inputs), model(original, *inputs))
 
 
 class Causal(torch.nn.Module):
