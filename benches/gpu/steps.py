@@ -33,7 +33,7 @@ _SANITIZER_OPTIONS = ("--error-exitcode", "1", "--report-api-errors", "no")
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
 # Each case of the check is in one of these parts, whose cases share kernels.
 CHECKED = (
-    ("attention", "rope", "indexer"),
+    ("attention", "rope", "indexer", "weights"),
     ("biases", "dropout", "seed", "window", "mask"),
     ("sparse", "grid", "blocks"),
     ("pages",),

@@ -164,6 +164,7 @@ CASES = {
     "rope, options": Case(with_options.rope),
     "qk_norm_rope, options": Case(with_options.qk_norm_rope),
     "attention, unrounded": Case(with_options.unrounded),
+    "weights, options": Case(with_options.weights),
     "window + backward": Case(with_options.window, leniency=3),
     "mask + backward": Case(with_options.mask, leniency=3),
     "indexer, options": Case(with_options.indexer),

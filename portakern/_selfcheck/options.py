@@ -66,6 +66,12 @@ def mask(x: Inputs, backend: str) -> Results:
     return _train(x, mask=x.visible, **_ranges(x, backend))
 
 
+def weights(x: Inputs, _: str) -> Results:
+    keys: dict[str, Any] = {"window": (40, 3), "key_range": (5, None), "layout": "bshd"}
+    scores: dict[str, Any] = {"scale": _SCALE, "softcap": 2.0, "sinks": x.slopes}
+    return (pk.attention_weights(*_by_token(x.q, x.k), **keys, **scores),)
+
+
 def unrounded(x: Inputs, backend: str) -> Results:
     out = x.q.astype(acc_dtype(x.q))
     return (pk.attention(x.q, x.k, x.v, causal=True, out=out, backend=backend),)

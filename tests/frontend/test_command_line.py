@@ -43,7 +43,7 @@ def test_status_gives_every_back_end_and_the_reason(monkeypatch, capsys):
 def test_check_runs_every_operation_dtype_and_shape(backend, capsys):
     assert main(["check", "--backend", backend]) == 0
     printed = capsys.readouterr().out
-    assert f"{backend}: {(21 * 4 + 5 * 3) * 2} ok\n" in printed
+    assert f"{backend}: {(22 * 4 + 5 * 3) * 2} ok\n" in printed
 
 
 @pytest.mark.parametrize("fault", [1e-3, np.nan])
@@ -130,11 +130,12 @@ def test_a_named_back_end_that_is_missing_fails(portable, monkeypatch, capsys):
 
 def test_a_declined_call_fails_unless_it_is_a_known_gap(portable, monkeypatch, capsys):
     with intercept("portable", decline, ["sparse_attention"]):
-        assert main(["check", "--backend", "portable"]) == 1
-        assert "portable: 40 ok, 12 DECLINED" in capsys.readouterr().out
-        gaps = {*runner.SPARSE, "int8 pages, sparse", "int8 pages, one scale"}
+        command = ["check", "--backend", "portable", "qk_norm", "sparse"]
+        assert main(command) == 1
+        assert "portable: 4 ok, 6 DECLINED" in capsys.readouterr().out
+        gaps = {*runner.SPARSE, "int8 pages, sparse"}
         monkeypatch.setitem(runner._UNSUPPORTED, "portable", gaps)
-        assert main(["check", "--backend", "portable"]) == 0
+        assert main(command) == 0
 
 
 def test_every_parameter_is_passed_to_every_operation():

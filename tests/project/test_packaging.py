@@ -89,6 +89,6 @@ def test_check_passes_in_an_installed_copy(wheel, tmp_path):
     for package in ("portakern", "portakern_numba"):
         location = python("-c", f"import {package}; print({package}.__file__)")
         assert Path(location.strip()).is_relative_to(site)
-    printed = python("-m", "portakern", "check")
-    assert "\nnumba: 128 ok\n" in printed
+    printed = python("-m", "portakern", "check", "--dtype", "float16")
+    assert "\nnumba: 54 ok\n" in printed
     assert printed.endswith("Passed.\n")

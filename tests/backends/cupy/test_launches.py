@@ -200,10 +200,10 @@ def test_a_missing_compiler_falls_back_with_the_cure(h100):
         np.testing.assert_allclose(pk.attention(x, x, x).get(), 1, rtol=1e-6)
 
 
-def test_unaligned_elements_never_reach_a_kernel(h100):
-    raw = h100.untouched((33,), np.uint8)
+def test_unaligned_elements_never_reach_a_kernel():
+    odd = queue.StandIn((8,), (4,), np.float32, address=257)
     with pytest.raises(DeclinedError, match="not aligned"):
-        operands.prepare_tensor(Spec((8,), "float32"), "d")(raw[1:].view(np.float32))
+        operands.prepare_tensor(Spec((8,), "float32"), "d")(odd)
 
 
 def test_old_gpus_are_declined(h100):
