@@ -262,7 +262,11 @@ class SlotSumJob(Structure):
 
 class RopeOperand(Structure):
     _fields_ = _fields(
-        (Tensor, "x out weight"), (c_int64, "warps"), (c_int32, "token_warps heads")
+        (Tensor, "x out weight"),
+        (c_int64, "warps"),
+        (c_int32, "token_warps heads"),
+        (c_int64, "tokens"),
+        (c_int32, "lanes"),
     )
 
 

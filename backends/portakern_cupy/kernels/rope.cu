@@ -10,6 +10,8 @@ struct RopeOperand {
   int64 warps;
   int token_warps;  // warps that share a token's heads
   int heads;
+  int64 tokens;  // in all batch rows
+  int lanes;     // that share a head: a power of two, from 2 to a whole warp
 };
 
 struct RopeJob {
