@@ -1,7 +1,8 @@
 // RoPE, with or without a preceding RMS norm, for one or two arrays in one launch.
 //
-// A warp works on one head of a token at a time, and each lane on one run of it. The
-// warp takes several of the token's heads in turn: they share one read of the tables,
+// A team of lanes works on one head of a token at a time, and each lane on one run of
+// it. Where heads are too short for a whole warp, its teams take neighbouring tokens. A
+// team takes several of its token's heads in turn: they share one read of the tables,
 // and the loads of a batch of heads are in flight together.
 #include "tensor.cuh"
 
@@ -34,13 +35,14 @@ struct LanePlace {
   int first_pair, column;
   bool second, rotated, present;
 
-  DEVICE LanePlace(const RopeJob& job, int pass) {
-    first_pair = (pass * kWarpSize + lane_id()) / 2 * kRun;
+  // Only a team that is a whole warp makes several passes.
+  DEVICE LanePlace(const RopeJob& job, int lanes, bool has_token, int pass) {
+    first_pair = (pass * kWarpSize + (lane_id() & (lanes - 1))) / 2 * kRun;
     second = lane_id() % 2;
     const bool halves = !kInterleaved && first_pair < job.pairs;
     column = halves ? first_pair + second * job.pairs : 2 * first_pair + second * kRun;
     rotated = column < 2 * job.pairs;
-    present = column < job.dim;
+    present = has_token && column < job.dim;
   }
 };
 
@@ -108,6 +110,7 @@ struct TokenHeads {
   const RopeOperand& operand;
   int64 batch;
   int token;
+  bool has_token;  // The last warp may have teams to spare.
 
   // The first pass finds the norm for all. So the host gives a norm across heads one
   // warp for the token, and long heads with their own norms one for each batch.
@@ -116,7 +119,7 @@ struct TokenHeads {
     PerHead factors;
     if constexpr (kNorm == kAcrossHeads) factors = factors_across_heads();
     for (int pass = 0; pass < passes(in_place ? 2 * job.pairs : job.dim); ++pass) {
-      const Mine place(job, pass);
+      const Mine place = place_in(pass);
       const Rotation<S, kRun, kInterleaved> rotate(job, batch, position, place);
       Values weights;
       if constexpr (kNorm == kEachHead) weights = read_weights(0, place);
@@ -142,6 +145,8 @@ struct TokenHeads {
   }
 
   static DEVICE int passes(int columns) { return ceil_div(columns, kWarpSize * kRun); }
+
+  DEVICE Mine place_in(int pass) const { return {job, operand.lanes, has_token, pass}; }
 
   DEVICE char* address(const Tensor& tensor, int head, const Mine& place) const {
     return tensor.row(batch, head, token) + place.column * tensor.dim_stride;
@@ -172,22 +177,28 @@ struct TokenHeads {
     }
   }
 
-  // One over the root mean square. `share` is one over the count of squares.
-  DEVICE S factor(S lane_squares, S share) const {
-    return rsqrt(sum_lanes(lane_squares) * share + S(job.eps));
+  // Turns a lane's sums of `count` squares into one over their root mean square.
+  template <int kSums>
+  DEVICE Run<S, kSums> factors_of(Run<S, kSums> sums, S count) const {
+#pragma unroll 1
+    for (int distance = 1; distance < operand.lanes; distance *= 2) {
+#pragma unroll
+      for (S& sum : sums.at) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    }
+    const S share = 1 / count;
+#pragma unroll
+    for (S& sum : sums.at) sum = rsqrt(sum * share + S(job.eps));
+    return sums;
   }
 
   // Most heads take one pass, and so are read only once.
   DEVICE PerHead factors_of_heads(int first, const Loads& first_pass) const {
-    PerHead sums = {}, factors;
+    PerHead sums = {};
     for (int pass = 1; pass < passes(job.dim); ++pass) {
-      add_squares(sums, read(first, {job, pass}));
+      add_squares(sums, read(first, place_in(pass)));
     }
     add_squares(sums, first_pass);
-    const S share = 1 / S(job.dim);
-#pragma unroll
-    for (int h = 0; h < kBatchHeads; ++h) factors.at[h] = factor(sums.at[h], share);
-    return factors;
+    return factors_of(sums, S(job.dim));
   }
 
   // Reading the heads again afterwards costs little, as they are then in the cache.
@@ -195,13 +206,13 @@ struct TokenHeads {
     PerHead sums = {}, factors;
     for (int first = 0; first < operand.heads; first += kBatchHeads) {
       for (int pass = 0; pass < passes(job.dim); ++pass) {
-        add_squares(sums, read(first, {job, pass}));
+        add_squares(sums, read(first, place_in(pass)));
       }
     }
     S all = 0;
 #pragma unroll
     for (const S sum : sums.at) all += sum;
-    const S common = factor(all, 1 / (S(job.dim) * operand.heads));
+    const S common = factors_of<1>({all}, S(job.dim) * operand.heads).at[0];
 #pragma unroll
     for (S& each : factors.at) each = common;
     return factors;
@@ -217,14 +228,19 @@ __global__ void __launch_bounds__(128) rope(const __grid_constant__ RopeJob job)
   const RopeOperand& operand = second ? job.second : job.first;
   if (second) index -= job.first.warps;
   if (index >= operand.warps) return;
-  const int warp = peel(index, operand.token_warps), token = peel(index, job.seq);
+  const int warp = peel(index, operand.token_warps);
+  index = (index * kWarpSize + lane_id()) >> (__ffs(operand.lanes) - 1);
+  // A spare team joins in the shuffles, with the first token's tables and no heads.
+  const bool has_token = index < operand.tokens;
+  if (!has_token) index = 0;
+  const int token = peel(index, job.seq);
   const int64 batch = index;
   int64 position = job.offset + token;
   if (job.offsets.data) position += read_position(job.offsets, batch, 0);
   if (job.positions.data) position = read_position(job.positions, batch, token);
   if (kSame<First, Second> || !second) {
-    First{job, operand, batch, token}.transform(warp, position);
+    First{job, operand, batch, token, has_token}.transform(warp, position);
   } else {
-    Second{job, operand, batch, token}.transform(warp, position);
+    Second{job, operand, batch, token, has_token}.transform(warp, position);
   }
 }

@@ -1,6 +1,7 @@
 """Launch RoPE, with or without the norm."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,6 +53,16 @@ def _kernel(q_type: str, k_type: str) -> Kernel:
     return Kernel("rope.cu", f"rope<{q_type}, {k_type}>")
 
 
+class _Grid(NamedTuple):
+    """How lanes share out an operand: the numbers that end RopeOperand."""
+
+    warps: int
+    token_warps: int
+    heads: int
+    tokens: int
+    lanes: int
+
+
 class _Part:
     """The share of q or of k in the launch."""
 
@@ -67,25 +78,28 @@ class _Part:
         norm = "kAcrossHeads" if self._across_heads else "kEachHead"
         norm = "kNoNorm" if weight is None else norm
 
-        def variant(run: int) -> tuple[str, int]:
+        def variant(run: int) -> tuple[str, _Grid]:
             interleaved = str(form.interleaved).lower()
             name = f"TokenHeads<{x.dtype}, {run}, {interleaved}, {norm}>"
-            return name, self._count_token_warps(hardware, norm, run)
+            return name, self._share_out(hardware, norm, run)
 
         run = VECTOR_BYTES // np.dtype(x.dtype).itemsize
         boundary = form.cos.shape[-1] * (2 if form.interleaved else 1)
         self._by_element = variant(1)
         self._by_vector = variant(1 if boundary % run or self._dim % run else run)
 
-    def _count_token_warps(self, hardware: Hardware, norm: str, run: int) -> int:
-        """Say how many warps share a token's heads."""
+    def _share_out(self, hardware: Hardware, norm: str, run: int) -> _Grid:
+        """Give a head the fewest lanes that hold it, and fill warps with tokens."""
+        lanes = next((n for n in (2, 4, 8, 16) if n * run >= self._dim), WARP)
+        warps = ceil_div(self._tokens * lanes, WARP)
         batches = ceil_div(self._heads, _BATCH_HEADS)
         if norm == "kAcrossHeads":
-            return 1
-        if norm == "kEachHead" and self._dim > WARP * run:
-            return batches
-        # Each warp reads the tables, so heads are shared out only to fill the GPU.
-        return min(batches, ceil_div(_ENOUGH_WARPS * hardware.processors, self._tokens))
+            shares = 1
+        elif norm == "kEachHead" and self._dim > WARP * run:
+            shares = batches
+        else:  # Each warp reads the tables, so heads are shared only to fill the GPU.
+            shares = min(batches, ceil_div(_ENOUGH_WARPS * hardware.processors, warps))
+        return _Grid(warps * shares, shares, self._heads, self._tokens, lanes)
 
     def describe(
         self, queue: LaunchQueue, x: Array, weight: Array | None, out: Array | None
@@ -98,6 +112,5 @@ class _Part:
             weights.head_stride = self._dim * weights.dim_stride
             weights.vectors &= weights.head_stride % VECTOR_BYTES == 0
         vectors = source.vectors and target.vectors
-        name, warps = self._by_vector if vectors else self._by_element
-        sizes = self._tokens * warps, warps, self._heads
-        return out, RopeOperand(source, target, weights, *sizes), name
+        name, grid = self._by_vector if vectors else self._by_element
+        return out, RopeOperand(source, target, weights, *grid), name

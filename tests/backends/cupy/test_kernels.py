@@ -240,11 +240,23 @@ def test_rope_in_batches_and_passes(gpu, rng, dtype, across_heads, dim, rotary_d
     assert not gpu.launched(", 1, "), "these rows suit 16-byte accesses"
 
 
-@pytest.mark.parametrize("dim", [64, 272])
-def test_rope_in_place_with_one_warp_for_many_heads(gpu, rng, dim):
+@pytest.mark.parametrize("dim", [16, 32, 64, 128, 256])
+def test_rope_has_no_more_lanes_than_runs_of_16_bytes(rng, dim):
+    """Each token has its own position, and a warp's tokens span batch rows."""
+    q, k = cases.normal(rng, (2, 64, 1, 3, dim), "bfloat16")
+    others = *cases.normal(rng, (2, dim)), *cases.tables(rng, (9, dim // 2))
+    with emulate() as machine:
+        target = Target("emulated", "cupy", machine.put, np.asarray)
+        check_qk_norm_rope(target, q, k, *others, positions=rng.integers(0, 9, (64, 3)))
+    (launch,) = machine.launches
+    assert launch.blocks * launch.threads * 16 == q.nbytes + k.nbytes
+
+
+@pytest.mark.parametrize(("dim", "tokens"), [(64, 515), (272, 130)])
+def test_rope_in_place_with_one_warp_for_many_heads(gpu, rng, dim, tokens):
     """With this many tokens, a warp takes batch after batch if its heads allow."""
-    q, k = (cases.normal(rng, (1, heads, 130, dim), "bfloat16") for heads in (19, 9))
-    others = *cases.normal(rng, (2, dim)), *cases.tables(rng, (130, dim // 2))
+    q, k = (cases.normal(rng, (1, heads, tokens, dim), "bfloat16") for heads in (19, 9))
+    others = *cases.normal(rng, (2, dim)), *cases.tables(rng, (tokens, dim // 2))
     expected = check_qk_norm_rope(gpu.target, q, k, *others)
     q, k = map(gpu.target.put, (q, k))
     pk.qk_norm_rope(q, k, *others, out=(q, k), backend="cupy")
