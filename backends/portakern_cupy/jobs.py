@@ -25,7 +25,9 @@ ABSENT = Tensor()
 
 
 class Shape(Structure):
-    _fields_ = _fields((c_int32, "kv_heads group q_len kv_len head_dim value_dim"))
+    _fields_ = _fields(
+        (c_int32, "kv_heads group q_len kv_len head_dim value_dim batch")
+    )
 
 
 class KeyRange(Structure):

@@ -34,7 +34,7 @@ struct Tensor {
 };
 
 struct Shape {
-  int kv_heads, group, q_len, kv_len, head_dim, value_dim;
+  int kv_heads, group, q_len, kv_len, head_dim, value_dim, batch;
 };
 
 // A row of a tensor. One that is not present reads as zeros and is never written.

@@ -54,8 +54,8 @@ class Sizes(NamedTuple):
 
     def shape(self, kv_len: int) -> Shape:
         check_length("kv_len", kv_len)
-        _, kv_heads, group, q_len, head_dim, value_dim = self
-        return Shape(kv_heads, group, q_len, kv_len, head_dim, value_dim)
+        batch, kv_heads, group, q_len, head_dim, value_dim = self
+        return Shape(kv_heads, group, q_len, kv_len, head_dim, value_dim, batch)
 
 
 def sizes_of(form: KeyedCall) -> Sizes:
