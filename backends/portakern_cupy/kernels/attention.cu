@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   using Keys = RangedKeys<Tiles, kVariant>;
   auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys, kAccess>>();
   const ForwardJob& forward = job.forward;
-  ForwardBlock block(forward);
+  ForwardBlock block(forward, job.scoring.keys.grows());
   Span rows = {block.row_tile * Tiles::kRows,
                forward.shape.q_len * forward.shape.group};
   const bool planned = kAccess == kPacked || (kAccess > kPacked && job.plans.data);

@@ -9,7 +9,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   using Keys = RangedKeys<Tiles, kVariant>;
   auto& shared = Tiles::template shared<QueryGradientShared<Tiles, Keys>>();
   const Shape& shape = job.inputs.shape;
-  const QueryGradientBlock block(job);
+  const QueryGradientBlock block(job, job.inputs.scoring.keys.grows());
   const Span rows = {block.row_tile * Tiles::kRows, shape.q_len * shape.group};
   const QueryRows queries = {block.batch, block.kv_head, shape.group, rows};
   const Keys keys(job.inputs.scoring, queries, shared.keys);
@@ -34,9 +34,12 @@ class RangedQueries {
   DEVICE bool has_rows() const { return next_.head < head_stop_; }
   DEVICE TokenRows rows() const { return next_; }
 
-  DEVICE void advance() {
+  // Says whether the head stays the same.
+  DEVICE bool advance() {
     next_.tokens.start = skip(next_.tokens.start + Tiles::kStep);
-    if (next_.tokens.empty()) next_ = {keys_.batch, next_.head + 1, span_};
+    if (!next_.tokens.empty()) return true;
+    next_ = {keys_.batch, next_.head + 1, span_};
+    return false;
   }
 
   template <class Logits, class... Rest>
@@ -70,10 +73,11 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   const BackwardInputs& in = job.inputs;
   const Shape& shape = in.shape;
 
-  unsigned index = blockIdx.x;
-  const int slice = peel(index, job.slices);
-  const int tile = peel(index, job.row_tiles), split = peel(index, job.splits);
-  const int kv_head = peel(index, shape.kv_heads), batch = index;
+  // The first keys are seen by the most queries when causal.
+  const BlockPlace block(shape, job.slices, job.row_tiles, job.splits,
+                         in.scoring.keys.grows());
+  const int tile = block.rank, split = block.split, kv_head = block.kv_head,
+            batch = block.batch;
   const int first_key = tile * Tiles::kRows;
   const TokenRows keys = {batch, kv_head, {first_key, shape.kv_len}};
   const Span span = uniform(
@@ -83,7 +87,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   const int heads = shape.group / job.splits;
   const int first_head = kv_head * shape.group + split * heads;
   Queries queries(in.scoring, keys, {first_head, first_head + heads}, span);
-  find_dk_and_dv<Tiles, kVariant>(in, slice, keys, queries, shared, [&] {
+  find_dk_and_dv<Tiles, kVariant>(in, block.slice, keys, queries, shared, [&] {
     const TokenRows rows = {batch * job.splits + split, kv_head, keys.tokens};
     return KeyGradientRows{job.dk, job.dv, rows};
   });

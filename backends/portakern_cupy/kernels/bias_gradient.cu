@@ -81,7 +81,8 @@ DEVICE void add_term(Logits& sums, Logits& logits, Logits& dlogits,
       logits, in.scoring, coordinates, true, [](int, int, S) {}, [] {});
   const S scale = subtract_shifts(logits, pending_scale<kVariant, S>(in.scoring), true,
                                   [&](int r, int) { return shifts[r]; });
-  differentiate(logits, dlogits, scale, true,
+  unsigned live_rows = 0;
+  differentiate(logits, dlogits, scale, true, live_rows,
                 [&](int r, int) { return row_stats[Logits::row(r)].lse; });
   sums.for_each([&](int r, int c, S& x) { x += dlogits.at[r][c]; });
 }

@@ -1,6 +1,7 @@
 // The forward pass, shared by dense and sparse attention.
 #pragma once
 
+#include "block_order.cuh"
 #include "key_stream.cuh"
 #include "long_sum.cuh"
 #include "products.cuh"
@@ -18,19 +19,14 @@ struct ForwardJob {
   int splits;  // blocks that share the keys
 };
 
-// Blocks that read the same keys are neighbours, so that they meet in the L2 cache.
-struct ForwardBlock {
-  int slice, row_tile, split, splits, kv_head, batch;
+struct ForwardBlock : BlockPlace {
+  int row_tile, splits;
 
-  DEVICE explicit ForwardBlock(const ForwardJob& job) : splits(job.splits) {
-    unsigned index = blockIdx.x;
-    slice = peel(index, job.slices);
-    // The last queries see the most keys when causal. Long blocks should start first.
-    row_tile = job.row_tiles - 1 - peel(index, job.row_tiles);
-    split = peel(index, job.splits);
-    kv_head = peel(index, job.shape.kv_heads);
-    batch = index;
-  }
+  // The last queries see the most keys when causal.
+  DEVICE ForwardBlock(const ForwardJob& job, bool uneven)
+      : BlockPlace(job.shape, job.slices, job.row_tiles, job.splits, uneven),
+        row_tile(job.row_tiles - 1 - rank),
+        splits(job.splits) {}
 };
 
 template <class Tiles, class Keys, Access kAccess>

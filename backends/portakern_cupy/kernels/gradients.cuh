@@ -55,10 +55,10 @@ DEVICE S subtract_shifts(Logits& logits, S pending_scale, bool refined,
 }
 
 // Turns logits into weights, and dout . v - delta into the gradient of the logits.
-// Returns a bit for each of the lane's rows that has a visible logit.
+// Sets a bit of `live_rows` for each of the lane's rows that has a visible logit.
 template <class Logits, class S, class LseAt>
-DEVICE unsigned differentiate(Logits& logits, Logits& dlogits, S pending_scale,
-                              bool edge, LseAt lse_at) {
+DEVICE void differentiate(Logits& logits, Logits& dlogits, S pending_scale, bool edge,
+                          unsigned& live_rows, LseAt lse_at) {
   const auto weight = [&](int r, int c, S x) {
     return natural_exp(rounded_product(x, pending_scale) - lse_at(r, c));
   };
@@ -67,7 +67,8 @@ DEVICE unsigned differentiate(Logits& logits, Logits& dlogits, S pending_scale,
       x = weight(r, c, x);
       dlogits.at[r][c] *= x;
     });
-    return ~0u;
+    live_rows = ~0u;
+    return;
   }
   bool live[Logits::kLaneRows] = {};
   logits.for_each([&](int r, int c, S& x) {
@@ -77,8 +78,6 @@ DEVICE unsigned differentiate(Logits& logits, Logits& dlogits, S pending_scale,
     dlogits.at[r][c] = hidden ? 0 : dlogits.at[r][c] * x;
     live[r] |= !hidden;
   });
-  unsigned live_rows = 0;
 #pragma unroll
   for (int r = 0; r < Logits::kLaneRows; ++r) live_rows |= unsigned(live[r]) << r;
-  return live_rows;
 }

@@ -15,6 +15,7 @@ struct KeyGradientShared {
   Tile<T, Tiles::kStep, Tiles::kWidth> q[2];
   Tile<T, Tiles::kStep, Tiles::kValueWidth> dout[2];
   Overflow<Tiles> overflow;
+  Acc<T> scale;  // Otherwise each step would round the double again.
   GapFilter<Tiles> gaps;
   RowStats<Acc<T>> row_stats[2][Tiles::kStep];
   Acc<T> shifts[2][Tiles::kStep];
@@ -41,7 +42,7 @@ struct KeyGradientRows {
 
 // Keys are resident, and the queries that see them stream past. `stream` gives the next
 // tile of those (has_rows, rows, advance) and turns q . k into logits (score).
-// destination() gives KeyGradientRows.
+// advance() says whether the head stays the same. destination() gives KeyGradientRows.
 template <class Tiles, Variant kVariant, class Queries, class FindDestination>
 DEVICE void find_dk_and_dv(const BackwardInputs& in, int slice, const TokenRows& keys,
                            Queries& stream, KeyGradientShared<Tiles, Queries>& shared,
@@ -57,7 +58,9 @@ DEVICE void find_dk_and_dv(const BackwardInputs& in, int slice, const TokenRows&
   const int held = k_slice.first_of_tile();
   const bool refined = __any_sync(kAllLanes, in.refinement.flag(batch));
 
-  const auto fetch = [&](int stage) {
+  const Sources<Tiles> sources = {shared.q, shared.dout};
+  HeadStats& head_stats = sources.template spare<HeadStats>();
+  const auto fetch = [&](int stage, bool new_head) {
     if (!stream.has_rows()) return;
     const auto next = stream.rows();
     load_tile<kThreads>(shared.q[stage], in.q, held, shape.head_dim, next);
@@ -65,10 +68,25 @@ DEVICE void find_dk_and_dv(const BackwardInputs& in, int slice, const TokenRows&
     fetch_row_stats<kStep>(shared.row_stats[stage], in.row_stats, next);
     if (refined && threadIdx.x < kStep)
       shared.shifts[stage][threadIdx.x] = in.refinement.shift<S>(next, threadIdx.x);
+    if constexpr (kSame<decltype(next), const TokenRows>) {
+      if (!new_head) return;
+      // Shifts come only this way.
+      sources.set(in.q, held, in.dout, held, batch, next.head, shape, !refined);
+      if (threadIdx.x == 0) head_stats = HeadStats::of(in.row_stats, batch, next.head);
+    }
+  };
+  const auto fetch_from_sources = [&](int stage) {
+    const auto next = stream.rows();
+    if (!sources.fill(stage, next)) return false;
+    const HeadStats stats = head_stats;
+    fetch_row_stats<kStep>(shared.row_stats[stage], in.row_stats,
+                           [&](auto&, int r) { return stats.row(next.token_at(r)); });
+    return true;
   };
   load_tile<kThreads>(shared.k, in.k, held, shape.head_dim, keys);
   load_tile<kThreads>(shared.v, in.v, held, shape.value_dim, keys);
-  fetch(0);
+  fetch(0, true);
+  if (threadIdx.x == 0) shared.scale = pending_scale<kVariant, S>(in.scoring);
   await_tiles();
 
   const LeftRows<decltype(shared.k), Tiles::kWarpRows, Tiles::kHold> k(shared.k);
@@ -85,8 +103,8 @@ DEVICE void find_dk_and_dv(const BackwardInputs& in, int slice, const TokenRows&
   unsigned live_rows = 0;
   for (int stage = 0; stream.has_rows(); stage ^= 1) {
     const auto queries = stream.rows();
-    stream.advance();
-    fetch(stage ^ 1);
+    const bool same_head = stream.advance();
+    if (!(same_head && fetch_from_sources(stage ^ 1))) fetch(stage ^ 1, !same_head);
     const auto* row_stats = shared.row_stats[stage];
     Logits logits, dlogits;
     add_row_products(logits, k, shared.q[stage]);
@@ -110,11 +128,10 @@ DEVICE void find_dk_and_dv(const BackwardInputs& in, int slice, const TokenRows&
         [&](int r, int c, S derivative) { dlogits.at[r][c] *= derivative; },
         [&] { shared.gaps.clear_unseen(logits, shared.q[stage], shared.dout[stage]); });
     const S scale = subtract_shifts(
-        logits, pending_scale<kVariant, S>(in.scoring), refined,
+        logits, kVariant == kPlain ? shared.scale : S(1), refined,
         [&](int, int c) { return shared.shifts[stage][logits.column(c)]; });
-    live_rows |= differentiate(logits, dlogits, scale, edge, [&](int, int c) {
-      return row_stats[logits.column(c)].lse;
-    });
+    differentiate(logits, dlogits, scale, edge, live_rows,
+                  [&](int, int c) { return row_stats[logits.column(c)].lse; });
     kept.zero_dropped(logits);
     add_weighted_rows(dv, logits, shared.dout[stage], v_slice.first_in_tile());
     add_weighted_rows(dk, dlogits, shared.q[stage], k_slice.first_in_tile());

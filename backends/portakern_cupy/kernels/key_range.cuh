@@ -47,6 +47,12 @@ struct KeyRange {
   // Only arrays can leave a gap between the ranges of neighbouring queries.
   DEVICE bool has_arrays() const { return starts.data || stops.data || q_offsets.data; }
 
+  // Whether later queries may see further, as when causal.
+  DEVICE bool grows() const {
+    return band_stop < stop || stops.seq_stride ||
+           (q_offsets.data && reach_stop < kFar);
+  }
+
   DEVICE Span keys_of(int batch, int query) const {
     const auto narrow = [](int64 key) { return int(clamp(key, 0, kLongest)); };
     Span keys = Span{query + band_start, query + band_stop}.intersect({start, stop});

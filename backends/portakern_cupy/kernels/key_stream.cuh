@@ -19,11 +19,6 @@ struct StreamSource {
   }
 };
 
-template <class Tiles>
-using KeyTile = Tile<typename Tiles::Element, Tiles::kStep, Tiles::kWidth>;
-template <class Tiles>
-using ValueTile = Tile<typename Tiles::Element, Tiles::kStep, Tiles::kValueWidth>;
-
 // All threads call start(), and for the tile from each `first` on, prefetch(first) and
 // then advance(first). Between those two, the other members describe that tile. The
 // next one starts at following().
@@ -39,12 +34,14 @@ class DirectStream {
       : source_(source), keys_(keys), shared_(shared) {}
 
   DEVICE void start() {
+    sources().set(source_.k, 0, source_.v, source_.slice * Tiles::kValueWidth,
+                  source_.batch, source_.kv_head, source_.shape);
     fetch(source_.span.start, 0);
     await_tiles();
   }
   DEVICE void prefetch(int first) {
     following_ = keys_.skip({first + Tiles::kStep, source_.span.stop});
-    fetch(following_, stage_ ^ 1);
+    if (!sources().fill(stage_ ^ 1, rows(following_))) fetch(following_, stage_ ^ 1);
   }
   DEVICE int following() const { return following_; }
   DEVICE void advance(int) {
@@ -63,6 +60,8 @@ class DirectStream {
   }
 
  private:
+  DEVICE Sources<Tiles> sources() const { return {shared_.k, shared_.v}; }
+
   DEVICE void fetch(int first, int stage) {
     if (first >= source_.span.stop) return;
     source_.fetch<Tiles::kThreads>(shared_.k[stage], shared_.v[stage], rows(first));

@@ -133,7 +133,7 @@ class BlockedKeys : public KeysOfList<Tiles, kVariant> {
 
   DEVICE TokenRows rows(Span positions) const {
     return {this->queries_.batch, this->queries_.kv_head,
-            piece_at(positions.start).keys};
+            positions.empty() ? Span{0, 0} : piece_at(positions.start).keys};
   }
 
   template <class TileType, class OnDerivative, class Holes = NoHoles>

@@ -3,6 +3,15 @@
 
 #include "fragment.cuh"
 
+// A lane's address for loading the 16 x 16 block at (row, column) as four matrices, the
+// left two first. Masks of the thread's index take the fewest instructions.
+template <class TileType>
+DEVICE const char* down_then_across(const TileType& tile, int row, int column) {
+  constexpr unsigned kPitch = sizeof(tile.at[0]);
+  return reinterpret_cast<const char*>(&tile.at[row][column]) +
+         ((threadIdx.x & 15) * kPitch + (threadIdx.x & 16));
+}
+
 // A warp's kRows rows of a resident tile, as the left operand of a product. The speed
 // of mma.sync is bound by shared-memory reads, so kHold reads the rows only once.
 template <class TileType, int kRows, bool kHold>
@@ -32,8 +41,7 @@ class LeftRows {
   static constexpr int kDepth = TileType::kWidth / 16;
 
   DEVICE void read(unsigned (&a)[4], int m, int k) const {
-    const int lane = lane_id(), row = warp_id() * kRows + 16 * m + lane % 16;
-    ptx::load_matrices(a, &tile_.at[row][16 * k + lane / 16 * 8]);
+    ptx::load_matrices(a, down_then_across(tile_, warp_id() * kRows + 16 * m, 16 * k));
   }
 
   const TileType& tile_;
@@ -81,7 +89,6 @@ DEVICE void add_weighted_rows(C& c, const Weights& weights, const TileType& righ
                               int first_column) {
   using T = typename TileType::Element;
   constexpr int kBlocks = C::kLaneRows / 2;
-  const int lane = lane_id(), column = first_column + lane / 16 * 8;
 #pragma unroll
   for (int k = 0; k < TileType::kRows / 16; ++k) {
     // Two neighbouring accumulators already have the layout of mma's first operand.
@@ -93,7 +100,8 @@ DEVICE void add_weighted_rows(C& c, const Weights& weights, const TileType& righ
     }
 #pragma unroll
     for (int n = 0; n < C::kLaneColumns / 4; ++n) {
-      ptx::load_matrices_transposed(b, &right.at[16 * k + lane % 16][column + 16 * n]);
+      ptx::load_matrices_transposed(
+          b, down_then_across(right, 16 * k, first_column + 16 * n));
 #pragma unroll
       for (int m = 0; m < kBlocks; ++m) multiply_block<T>(c, m, n, a[m], b);
     }

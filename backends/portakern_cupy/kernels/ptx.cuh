@@ -9,11 +9,22 @@ namespace ptx {
 
 __device__ __forceinline__ char* shared_memory() {
   extern __shared__ __align__(128) char bytes[];
-  return bytes;
+  unsigned address = __cvta_generic_to_shared(bytes);
+  // Otherwise sm_90 code derives the address from the block's place in its cluster
+  // wherever it is used, several times in each step of a loop.
+  asm("" : "+r"(address));
+  return static_cast<char*>(__cvta_shared_to_generic(address));
 }
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// Returns its argument. The compiler then adds constants to that as offsets in the
+// instruction, rather than carry a second pointer for each.
+__device__ __forceinline__ const char* opaque(const char* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
 }
 
 // Starts a 16-byte copy into shared memory. If `present` is false, zeros arrive and

@@ -1,6 +1,7 @@
 // A block's resident queries and the keys they see, for the forward and dq kernels.
 #pragma once
 
+#include "row_source.cuh"
 #include "scoring.cuh"
 
 // All query heads of one key head, token by token: row = token * group + head in group.
@@ -19,19 +20,6 @@ struct QueryRows {
   }
 };
 
-// The rows of one head from tokens.start on.
-struct TokenRows {
-  int batch, head;
-  Span tokens;
-
-  DEVICE int head_at(int) const { return head; }
-  DEVICE int token_at(int r) const { return tokens.start + r; }
-  DEVICE Row operator()(const Tensor& tensor, int r) const {
-    return {tensor.row(batch, head, tokens.start) + r * tensor.seq_stride,
-            r < tokens.stop - tokens.start};
-  }
-};
-
 // The keys in the ranges of a block's queries.
 template <class Tiles, Variant kVariant>
 class RangedKeys {
@@ -39,6 +27,7 @@ class RangedKeys {
   using S = Acc<typename Tiles::Element>;
   using Logits = Fragment<S, Tiles::kWarpRows, Tiles::kStep>;
   static constexpr bool kMayDrop = kVariant == kTraining;
+  static constexpr bool kScaleIsPending = kVariant == kPlain;
 
   struct Shared {
     Span keys_of_row[Tiles::kRows];

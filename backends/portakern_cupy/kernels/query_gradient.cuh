@@ -1,20 +1,17 @@
 // The loop that finds dq, shared by dense and sparse attention.
 #pragma once
 
+#include "block_order.cuh"
 #include "long_sum.cuh"
 #include "products.cuh"
 #include "refinement.cuh"
 
-struct QueryGradientBlock {
-  int slice, row_tile, kv_head, batch;
+struct QueryGradientBlock : BlockPlace {
+  int row_tile;
 
-  DEVICE explicit QueryGradientBlock(const BackwardJob& job) {
-    unsigned index = blockIdx.x;
-    slice = peel(index, job.slices);
-    row_tile = job.row_tiles - 1 - peel(index, job.row_tiles);
-    kv_head = peel(index, job.inputs.shape.kv_heads);
-    batch = index;
-  }
+  DEVICE QueryGradientBlock(const BackwardJob& job, bool uneven)
+      : BlockPlace(job.inputs.shape, job.slices, job.row_tiles, 1, uneven),
+        row_tile(job.row_tiles - 1 - rank) {}
 };
 
 template <class Tiles, class Keys>
@@ -46,15 +43,18 @@ DEVICE void find_dq(const BackwardJob& job, int slice_index, const QueryRows& qu
   const int held = slice.first_of_tile();
   const Span span = {keys.skip(keys.span()), keys.span().stop};
 
-  const auto fetch = [&](int first, int stage) {
+  const Sources<Tiles> sources = {shared.k, shared.v};
+  const auto fetch = [&](int first, int stage, bool has_sources) {
     if (first >= span.stop) return;
     const auto rows = keys.rows({first, span.stop});
+    if (has_sources && sources.fill(stage, rows)) return;
     load_tile<kThreads>(shared.k[stage], in.k, held, shape.head_dim, rows);
     load_tile<kThreads>(shared.v[stage], in.v, held, shape.value_dim, rows);
   };
   load_tile<kThreads>(shared.q, in.q, held, shape.head_dim, queries);
   load_tile<kThreads>(shared.dout, in.dout, held, shape.value_dim, queries);
-  fetch(span.start, 0);
+  fetch(span.start, 0, false);
+  sources.set(in.k, held, in.v, held, queries.batch, queries.kv_head, shape);
   shared.stats.fetch(job.lse, in.row_stats, queries);
   await_tiles();
 
@@ -67,11 +67,14 @@ DEVICE void find_dq(const BackwardJob& job, int slice_index, const QueryRows& qu
   unsigned live_rows = 0;
   const bool coarse = shared.stats.any_coarse();
   bool refining = coarse;
+  // Without the broadcast, each step would round the double again.
+  const S pending_scale =
+      Keys::kScaleIsPending ? __shfl_sync(kAllLanes, keys.pending_scale(), 0) : S(1);
   for (int first = span.start, stage = 0; first < span.stop; stage ^= 1) {
     const int following = keys.skip({first + kStep, span.stop});
     const bool turning = refining && following >= span.stop;
     const int next = turning ? span.start : following;
-    fetch(next, stage ^ 1);
+    fetch(next, stage ^ 1, true);
     const auto rows = keys.rows({first, span.stop});
     Logits logits, dlogits;
     add_row_products(logits, q, shared.k[stage]);
@@ -83,15 +86,15 @@ DEVICE void find_dq(const BackwardJob& job, int slice_index, const QueryRows& qu
     keys.score(logits, first, shared.k[stage],
                [&](int r, int c, S derivative) { dlogits.at[r][c] *= derivative; });
     if (refining) {
-      shared.stats.add(logits, keys.pending_scale(), first == span.start);
+      shared.stats.add(logits, pending_scale, first == span.start);
       if (turning) shared.stats.refine(job.lse, in, queries, slice.index == 0);
       refining = !turning;
     } else {
-      const S scale =
-          subtract_shifts(logits, keys.pending_scale(), coarse,
-                          [&](int r, int) { return shared.stats.of(r).shift; });
-      live_rows |= differentiate(logits, dlogits, scale, keys.is_edge(first),
-                                 [&](int r, int) { return shared.stats.of(r).lse; });
+      const S scale = subtract_shifts(logits, pending_scale, coarse, [&](int r, int) {
+        return shared.stats.of(r).shift;
+      });
+      differentiate(logits, dlogits, scale, keys.is_edge(first), live_rows,
+                    [&](int r, int) { return shared.stats.of(r).lse; });
       on_dlogits(dlogits, first);
       add_weighted_rows(dq, dlogits, shared.k[stage], slice.first_in_tile());
       if (long_sum.step()) long_sum.save(dq, to);

@@ -10,6 +10,17 @@ struct alignas(16) RowStats {
   Span keys;
 };
 
+// Where one head's RowStats lie. They are in a workspace, so the stride is small.
+struct alignas(16) HeadStats {
+  char* origin;
+  int stride;
+
+  static DEVICE HeadStats of(const Tensor& row_stats, int batch, int head) {
+    return {row_stats.row(batch, head, 0), int(row_stats.seq_stride)};
+  }
+  DEVICE Row row(int token) const { return {origin + int64(token) * stride, true}; }
+};
+
 // A weight is exp((logit - shift) - lse). A query's shift is zero unless the dq kernel
 // has refined its lse; see refinement.cuh.
 struct Refinement {

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   using Keys = ListedKeys<Tiles, kVariant, kWalk>;
   auto& shared = Tiles::template shared<ForwardShared<Tiles, Keys, kAccess>>();
   const ForwardJob& forward = job.forward;
-  const ForwardBlock block(forward);
+  const ForwardBlock block(forward, /*uneven=*/false);
   const QueryRows queries = rows_of_list<Tiles::kRows>(
       job.lists, forward.shape, block.batch, block.kv_head, block.row_tile);
   if (queries.rows.empty()) return;

@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, kFewestBlocks)
   using Keys = ListedKeys<Tiles, kVariant, kWalk>;
   auto& shared = Tiles::template shared<QueryGradientShared<Tiles, Keys>>();
   const BackwardInputs& in = job.backward.inputs;
-  const QueryGradientBlock block(job.backward);
+  const QueryGradientBlock block(job.backward, /*uneven=*/false);
   const QueryRows queries = rows_of_list<Tiles::kRows>(job.lists, in.shape, block.batch,
                                                        block.kv_head, block.row_tile);
   if (queries.rows.empty()) return;
@@ -69,7 +69,10 @@ class ListingQueries {
 
   DEVICE bool has_rows() const { return turn_ * kStep < job_.count_rows(duty_); }
   DEVICE Rows rows() const { return {keys_.batch, located(turn_)}; }
-  DEVICE void advance() { locate(++turn_ + 1); }
+  DEVICE bool advance() {
+    locate(++turn_ + 1);
+    return false;
+  }
 
   template <class Logits, class CoordinatesAt, class OnDerivative, class OnGaps>
   DEVICE void score(Logits& logits, const Rows& rows, CoordinatesAt coordinates,

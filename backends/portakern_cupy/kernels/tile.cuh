@@ -40,6 +40,13 @@ struct Tile {
   static_assert(kWidth % (4 * kChunk) == 0);
 
   alignas(16) T at[kRows][kWidth + kChunk];
+
+  // The 16 bytes that pad a row, which neither fills nor products touch.
+  template <class Note>
+  DEVICE Note& margin(int row) {
+    static_assert(sizeof(Note) <= 16);
+    return *reinterpret_cast<Note*>(&at[row][kWidth]);
+  }
 };
 
 // Shares out a tile among the block's threads in runs of kLength columns. Neighbouring
@@ -80,6 +87,14 @@ struct Share {
     }
   }
 };
+
+// Whether a tensor's rows can reach such a tile as they are, 16 bytes at a time.
+template <class TileType>
+DEVICE bool can_copy(const Tensor& source, int dim) {
+  using T = typename TileType::Element;
+  const bool same_type = sizeof(T) <= 2 || source.dtype == kDtypeOf<T>;
+  return source.vectors && same_type && dim % TileType::kChunk == 0;
+}
 
 template <int kThreads, class TileType, class RowAt>
 DEVICE void copy_tile(TileType& tile, int first_column, int dim, RowAt row_at) {
@@ -154,8 +169,7 @@ DEVICE void load_tile(TileType& tile, const Tensor& source, int first_column, in
                       RowAt row_at) {
   using T = typename TileType::Element;
   const auto row_of_source = [&](int r) { return row_at(source, r); };
-  const bool same_type = sizeof(T) <= 2 || source.dtype == kDtypeOf<T>;
-  if (source.vectors && same_type && dim % TileType::kChunk == 0) {
+  if (can_copy<TileType>(source, dim)) {
     copy_tile<kThreads>(tile, first_column, dim, row_of_source);
     return;
   }

@@ -23,7 +23,7 @@ from portakern_cupy.launch import (
     tiling,
 )
 from portakern_cupy.runtime import source
-from tests.backends.cupy import toolkit
+from tests.backends.cupy import main_loop, toolkit
 from tests.backends.cupy.emulator import GPUS, emulate
 
 BFLOAT16 = ml_dtypes.bfloat16
@@ -176,6 +176,17 @@ def test_cubins(gpu, use, dim, dtype):
             and np.dtype(dtype).itemsize == 2
         ):
             assert cubin.opcodes(TENSOR_CORES) == TENSOR_CORES, launch.name
+
+
+@pytest.mark.parametrize(("dim", "dtype"), main_loop.HEADS)
+def test_main_loops_spend_little_on_integers_and_moves(dim, dtype):
+    launches = main_loop.plain_launches(dim, dtype)
+    assert len(launches) == 3
+    for launch in launches:
+        code = compile_once(launch.source, launch.name, 90).instructions()
+        path = main_loop.interior_step(code, main_loop.work_of_a_step(launch.name))
+        counts = main_loop.integer_and_move(path)
+        assert counts.total() < 0.12 * len(path), (launch.name, len(path), counts)
 
 
 @pytest.mark.parametrize("gpu", ["H100", "A100"])

@@ -1,5 +1,6 @@
 """Paths through the CUDA kernels that the shared suite's shapes do not reach."""
 
+import mmap
 from unittest import mock
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import portakern as pk
 from portakern_cupy.launch import forward, indexer
 from tests.backends.cupy.emulator import ORDERS, build, emulate
+from tests.backends.cupy.emulator.machine import DeviceArray
 from tests.support import cases
 from tests.support.accuracy import assert_same
 from tests.support.cases import Shape
@@ -66,6 +68,31 @@ def test_heads_wider_than_any_tile(gpu, rng, name, dtype):
     shape = Shape((1,), 2, 1, 20, 70, 600, 300)
     check_both_passes(gpu, cases.backward_inputs(rng, shape, dtype), window=(40, 0))
     check_indexer(gpu.target, *cases.indexer_inputs(rng, shape, dtype), 9)
+
+
+@pytest.mark.parametrize("stride", [-80, 0, 2**31 - 16, 2**31, -(2**32) - 64])
+def test_streamed_tokens_may_lie_any_distance_apart(rng, stride):
+    """Whole tiles take a shorter way if the stride fits 32 bits."""
+    tokens, no_reserve = 130, 0x4000  # Linux's MAP_NORESERVE
+    reach = abs(stride) * (tokens - 1)
+
+    def spread(x):
+        pages = mmap.mmap(-1, reach + 64, mmap.MAP_PRIVATE | no_reserve)
+        view = np.ndarray(x.shape, x.dtype, pages, reach * (stride < 0), (0, stride, 2))
+        view[...] = x
+        return view.view(DeviceArray)
+
+    def run(dout, q, k, v):
+        saved = pk.attention(q, k, v, return_lse=True)
+        return *saved, *pk.attention_backward(dout, q, k, v, *saved)
+
+    inputs = cases.backward_inputs(rng, Shape((), 1, 1, tokens, tokens, 32), "float16")
+    with emulate() as machine:
+        apart = [spread(x) for x in inputs]
+        together = [machine.put(x.get()) for x in apart]
+        for actual, expected in zip(run(*apart), run(*together), strict=True):
+            assert_same(actual.get(), expected.get())
+    assert "attention_dkdv" in machine.kernels()
 
 
 def test_latent_sparse_attention(gpu, rng):

@@ -44,9 +44,9 @@ LAST_STEP = """
   }}"""
 
 RACES = {
-    "no barrier after a load": (
-        "span.start, 0); await_tiles();",
-        "span.start, 0); ptx::wait_for_copies();",
+    "no barrier after a load": (  # The one before it spares the rows' addresses.
+        "fetch(source_.span.start, 0); await_tiles();",
+        "__syncthreads(); fetch(source_.span.start, 0); ptx::wait_for_copies();",
     ),
     "no barrier before a tile is overwritten": (
         LAST_STEP.format("stream.v()") + " stream.advance(first);",
@@ -75,6 +75,11 @@ FAULTS = {
     "a read past the last key": (
         "r < tokens.stop - tokens.start",
         "r <= tokens.stop - tokens.start",
+        "out of bounds",
+    ),
+    "a ragged tile taken for a whole one": (
+        "usable ? Tiles::kStep : kLongest",
+        "usable ? 1 : kLongest",
         "out of bounds",
     ),
     "a write past the last query": (

@@ -115,6 +115,8 @@ namespace ptx {
 
 using simt::shared_memory;
 
+inline const char* opaque(const char* pointer) { return pointer; }
+
 // Hardware may write at any time between here and the wait. Writing NaN now and the
 // data then exposes both a missing wait and a missing barrier before the copy.
 __forceinline__ void copy_async(void* target, const void* source, bool present) {
