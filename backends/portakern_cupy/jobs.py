@@ -25,7 +25,9 @@ ABSENT = Tensor()
 
 
 class Shape(Structure):
-    _fields_ = _fields((c_int32, "kv_heads group q_len kv_len head_dim value_dim"))
+    _fields_ = _fields(
+        (c_int32, "kv_heads group q_len kv_len head_dim value_dim batch")
+    )
 
 
 class KeyRange(Structure):
@@ -262,7 +264,11 @@ class SlotSumJob(Structure):
 
 class RopeOperand(Structure):
     _fields_ = _fields(
-        (Tensor, "x out weight"), (c_int64, "warps"), (c_int32, "token_warps heads")
+        (Tensor, "x out weight"),
+        (c_int64, "warps"),
+        (c_int32, "token_warps heads"),
+        (c_int64, "tokens"),
+        (c_int32, "lanes"),
     )
 
 

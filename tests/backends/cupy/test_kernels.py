@@ -1,5 +1,6 @@
 """Paths through the CUDA kernels that the shared suite's shapes do not reach."""
 
+import mmap
 from unittest import mock
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import portakern as pk
 from portakern_cupy.launch import forward, indexer
 from tests.backends.cupy.emulator import ORDERS, build, emulate
+from tests.backends.cupy.emulator.machine import DeviceArray
 from tests.support import cases
 from tests.support.accuracy import assert_same
 from tests.support.cases import Shape
@@ -66,6 +68,31 @@ def test_heads_wider_than_any_tile(gpu, rng, name, dtype):
     shape = Shape((1,), 2, 1, 20, 70, 600, 300)
     check_both_passes(gpu, cases.backward_inputs(rng, shape, dtype), window=(40, 0))
     check_indexer(gpu.target, *cases.indexer_inputs(rng, shape, dtype), 9)
+
+
+@pytest.mark.parametrize("stride", [-80, 0, 2**31 - 16, 2**31, -(2**32) - 64])
+def test_streamed_tokens_may_lie_any_distance_apart(rng, stride):
+    """Whole tiles take a shorter way if the stride fits 32 bits."""
+    tokens, no_reserve = 130, 0x4000  # Linux's MAP_NORESERVE
+    reach = abs(stride) * (tokens - 1)
+
+    def spread(x):
+        pages = mmap.mmap(-1, reach + 64, mmap.MAP_PRIVATE | no_reserve)
+        view = np.ndarray(x.shape, x.dtype, pages, reach * (stride < 0), (0, stride, 2))
+        view[...] = x
+        return view.view(DeviceArray)
+
+    def run(dout, q, k, v):
+        saved = pk.attention(q, k, v, return_lse=True)
+        return *saved, *pk.attention_backward(dout, q, k, v, *saved)
+
+    inputs = cases.backward_inputs(rng, Shape((), 1, 1, tokens, tokens, 32), "float16")
+    with emulate() as machine:
+        apart = [spread(x) for x in inputs]
+        together = [machine.put(x.get()) for x in apart]
+        for actual, expected in zip(run(*apart), run(*together), strict=True):
+            assert_same(actual.get(), expected.get())
+    assert "attention_dkdv" in machine.kernels()
 
 
 def test_latent_sparse_attention(gpu, rng):
@@ -240,11 +267,23 @@ def test_rope_in_batches_and_passes(gpu, rng, dtype, across_heads, dim, rotary_d
     assert not gpu.launched(", 1, "), "these rows suit 16-byte accesses"
 
 
-@pytest.mark.parametrize("dim", [64, 272])
-def test_rope_in_place_with_one_warp_for_many_heads(gpu, rng, dim):
+@pytest.mark.parametrize("dim", [16, 32, 64, 128, 256])
+def test_rope_has_no_more_lanes_than_runs_of_16_bytes(rng, dim):
+    """Each token has its own position, and a warp's tokens span batch rows."""
+    q, k = cases.normal(rng, (2, 64, 1, 3, dim), "bfloat16")
+    others = *cases.normal(rng, (2, dim)), *cases.tables(rng, (9, dim // 2))
+    with emulate() as machine:
+        target = Target("emulated", "cupy", machine.put, np.asarray)
+        check_qk_norm_rope(target, q, k, *others, positions=rng.integers(0, 9, (64, 3)))
+    (launch,) = machine.launches
+    assert launch.blocks * launch.threads * 16 == q.nbytes + k.nbytes
+
+
+@pytest.mark.parametrize(("dim", "tokens"), [(64, 515), (272, 130)])
+def test_rope_in_place_with_one_warp_for_many_heads(gpu, rng, dim, tokens):
     """With this many tokens, a warp takes batch after batch if its heads allow."""
-    q, k = (cases.normal(rng, (1, heads, 130, dim), "bfloat16") for heads in (19, 9))
-    others = *cases.normal(rng, (2, dim)), *cases.tables(rng, (130, dim // 2))
+    q, k = (cases.normal(rng, (1, heads, tokens, dim), "bfloat16") for heads in (19, 9))
+    others = *cases.normal(rng, (2, dim)), *cases.tables(rng, (tokens, dim // 2))
     expected = check_qk_norm_rope(gpu.target, q, k, *others)
     q, k = map(gpu.target.put, (q, k))
     pk.qk_norm_rope(q, k, *others, out=(q, k), backend="cupy")
