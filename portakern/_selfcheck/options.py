@@ -69,7 +69,8 @@ def mask(x: Inputs, backend: str) -> Results:
 def weights(x: Inputs, _: str) -> Results:
     keys: dict[str, Any] = {"window": (40, 3), "key_range": (5, None), "layout": "bshd"}
     scores: dict[str, Any] = {"scale": _SCALE, "softcap": 2.0, "sinks": x.slopes}
-    return (pk.attention_weights(*_by_token(x.q, x.k), **keys, **scores),)
+    q, k = _by_token(x.q, x.k)
+    return (pk.attention_weights(q, k, **keys, **scores),)
 
 
 def unrounded(x: Inputs, backend: str) -> Results:
@@ -81,9 +82,11 @@ def seed_array(x: Inputs, backend: str) -> Results:
     return _train(x, dropout=DROPOUT, seed=x.seeds, backend=backend)
 
 
-def _scores(*arguments: Any, **options: Any) -> Results:
+def _scores(q: Array, k: Array, weights: Array, **options: Any) -> Results:
     """Near-ties may swap indices, so only the scores are compared."""
-    return pk.lightning_indexer(*arguments, TOP_K, return_scores=True, **options)[1:]
+    return (
+        pk.lightning_indexer(q, k, weights, TOP_K, return_scores=True, **options)[1],
+    )
 
 
 def indexer(x: Inputs, backend: str) -> Results:
