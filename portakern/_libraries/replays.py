@@ -85,7 +85,8 @@ def _learn(started: Started, addresses: list[int], returned: Any) -> _Replay | N
         (x.data.ptr, x.nbytes) for x in started.results
     ]:
         return None
-    if not set(started.inputs) <= set(addresses):  # One was converted or copied.
+    # Otherwise one was converted, or read on the host, as ``scale`` is.
+    if sorted(started.inputs) != sorted(addresses):
         return None
     inputs = [*map(addresses.index, started.inputs)]
     return _Replay(

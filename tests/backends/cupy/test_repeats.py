@@ -82,6 +82,30 @@ def test_a_repeat_gives_the_bits_of_a_first_call(machine):
         assert not np.shares_memory(actual, earlier)
 
 
+@pytest.mark.parametrize("name", ["scale", "softcap", "dropout"])
+@pytest.mark.parametrize("is_in_q", [False, True])
+def test_a_number_in_an_array_is_read_at_every_call(machine, rng, name, is_in_q):
+    q, k, v = map(machine.put, cases.qkv(rng, SHAPE, "float16"))
+    number = q[0, 0, 0, 0, ...] if is_in_q else machine.put(np.zeros(()))
+    machine.dry = True
+    with counting(Route, "execute") as runs:
+        for value in (0.5, 0.25):
+            number[...] = value
+            pk.attention(q, k, v, seed=1, **{name: number})
+    assert [getattr(x.args[1].scoring, name) for x in runs.mock_calls] == [0.5, 0.25]
+
+
+def test_a_new_machine_inherits_no_replay(machine, rng):
+    """With a GPU, the emulated tests and the real ones share a process."""
+    arrays = cases.qkv(rng, SHAPE, "float16")
+    machine.dry = True
+    pk.attention(*map(machine.put, arrays))
+    with emulate() as other:
+        other.dry = True
+        pk.attention(*map(other.put, arrays))
+    assert other.kernels() == machine.kernels()
+
+
 @pytest.mark.parametrize(("given", "plans"), [(False, 1), (True, 3)])
 def test_what_a_repeat_skips(machine, rng, given, plans):
     machine.dry = True

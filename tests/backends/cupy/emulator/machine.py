@@ -236,6 +236,7 @@ def emulate(gpu="H100", processors=FEW_PROCESSORS):
         mock.patch.object(DeviceArray, "device", machine.device),
         mock.patch.dict(_libraries.BY_TYPE, {DeviceArray: Adapter(Namespace())}),
     ):
+        forget_plans()  # A replay does not know a real GPU's arrays from these.
         try:
             yield machine
         finally:
