@@ -8,7 +8,7 @@ from portakern._contract.dtypes import Array
 from portakern._contract.fields import arrays_of, destinations, map_fields
 from portakern._contract.gpu_memory import GpuMemory, memory_of
 from portakern._dispatch import Route
-from portakern._libraries.torch.views import check_storage
+from portakern._libraries.torch.views import check_storage, with_memory
 
 
 def _cuda(index: int) -> torch.device:
@@ -44,7 +44,7 @@ def run_on_cuda(route: Route, call: Call) -> Results:
         check_storage("a tensor", tensor)
     if any(map(_is_lazy, tensors)):
         call = map_fields(
-            lambda x, _: x.detach().resolve_neg() if _is_lazy(x) else x, call
+            lambda x, _: with_memory(x).resolve_neg() if _is_lazy(x) else x, call
         )
     results = route.execute(call, "cupy")
     # Autograd refuses a saved tensor whose version has changed.
@@ -54,4 +54,5 @@ def run_on_cuda(route: Route, call: Call) -> Results:
 
 def _is_lazy(tensor: Array) -> bool:
     """Say whether its memory does not hold its values, or it has none of its own."""
-    return bool(tensor.is_neg() or is_gradtrackingtensor(tensor))
+    is_wrapper = is_gradtrackingtensor(tensor) or torch._is_functional_tensor(tensor)
+    return bool(is_wrapper or tensor.is_neg())

@@ -36,6 +36,13 @@ def unwrapped(tensor: Array) -> Array:
     return tensor.detach() if is_gradtrackingtensor(tensor) else tensor
 
 
+def with_memory(tensor: Array) -> Array:
+    """Unwrap a tensor for a kernel, or decline if it has no memory to lend."""
+    if torch._is_functional_tensor(tensor := unwrapped(tensor)):
+        raise DeclinedError("a tensor from torch.func.functionalize has no memory")
+    return tensor
+
+
 def check_storage(name: str, tensor: Array) -> None:
     """Refuse a tensor whose storage has been shrunk, as sharding and offloading do."""
     tensor = unwrapped(tensor)
@@ -68,9 +75,7 @@ def from_numpy(array: NDArray[Any]) -> Array:
 
 def view_for_kernel(tensor: Array) -> NDArray[Any]:
     """View any CPU tensor, after checking it. A lazily negated one is copied."""
-    tensor = unwrapped(tensor)
-    if torch._is_functional_tensor(tensor):
-        raise DeclinedError("a tensor from torch.func.functionalize has no memory")
+    tensor = with_memory(tensor)
     view: NDArray[Any] | None = None
     if not tensor.is_neg():
         storage = tensor.untyped_storage()

@@ -99,6 +99,16 @@ def test_a_tensor_with_freed_storage_is_never_read(machine, rng):
     assert not machine.launches
 
 
+def test_a_tensor_without_memory_is_declined(machine, rng):
+    """Its address is null, or as here, null plus an offset."""
+    q, k, v = map(to_torch, cases.qkv(rng, SHAPE))
+    machine.dry, escaped = True, []
+    torch.func.functionalize(lambda x: escaped.append(x + 0) or x)(q)
+    with pytest.raises(pk.BackendError, match="functionalize"):
+        pk.attention(escaped[0][:, :, 1:], k, v, backend="cupy")
+    assert not machine.launches
+
+
 def test_an_empty_call_launches_nothing(machine):
     q, k = torch.ones(1, 2, 3, 8), torch.ones(1, 2, 0, 8)
     assert pk.attention(q, k, k).equal(q * 0)
