@@ -1,7 +1,7 @@
 """Check and time the CUDA kernels on a real GPU, in under ten minutes.
 
-It needs CuPy, PyTorch, pytest and Hypothesis beside portakern's dependencies. It runs
-this checkout's code, which need not be installed.
+It needs CuPy, PyTorch, pytest, Hypothesis and threadpoolctl beside portakern's
+dependencies. It runs this checkout's code, which need not be installed.
 """
 
 import argparse

@@ -38,7 +38,7 @@ CHECKED = (
     ("sparse", "grid", "blocks"),
     ("pages",),
 )
-_SHARES = {"streams": 4, "targets": 8, "suite": 32, "sanitizer": 5}
+_SHARES = {"streams": 4, "targets": 16, "suite": 32, "sanitizer": 5}
 
 
 class Steps:
