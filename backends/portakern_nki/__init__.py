@@ -9,7 +9,7 @@ import importlib
 from portakern._contract.backend import Operation, Run
 from portakern._contract.calls import Call
 from portakern_nki.runtime.installation import describe as describe
-from portakern_nki.runtime.installation import require_nki
+from portakern_nki.runtime.installation import require_core_count, require_nki
 
 # The 64-bit ones are for small arguments, which are narrowed before a launch.
 DTYPES = ("float16", "bfloat16", "float32", "float64", "bool", "int32", "int64")
@@ -18,6 +18,7 @@ DTYPES = ("float16", "bfloat16", "float32", "float64", "bool", "int32", "int64")
 def _operation(launcher: str, fields: str) -> Operation:
     def prepare(form: Call) -> Run:
         require_nki()
+        require_core_count()
         run: Run = importlib.import_module(f"{__name__}.launch.{launcher}").prepare(
             form
         )

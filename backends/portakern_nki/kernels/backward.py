@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import nki.isa as nisa
 import nki.language as nl
 
+from portakern_nki.kernels.cores import Work
 from portakern_nki.kernels.pair_sums import PairSums, Team, form_teams
 from portakern_nki.kernels.scoring import (
-    KEY_TILE,
     Queries,
     Rules,
     Settings,
-    key_blocks,
-    logits,
     require_trn2,
-    visits,
+    write_logits,
 )
-from portakern_nki.kernels.selection import keep, keep_rows, load_rows, where_above
+from portakern_nki.kernels.selection import fill, keep_rows, where
+from portakern_nki.kernels.spans import KEY_TILE, span_of
+from portakern_nki.kernels.stacks import load_stack, transpose
 from portakern_nki.kernels.tiles import (
     PARTITIONS,
     DType,
@@ -35,14 +35,12 @@ from portakern_nki.kernels.tiles import (
     empty,
     full,
     heads_first,
+    length,
     load,
     operand_dtype,
-    own_share,
     plane,
     product,
     reduce_last,
-    result_tensor,
-    transpose,
     update,
 )
 
@@ -51,11 +49,11 @@ class _QueryTile(NamedTuple):
     """Views of HBM, since only one such tile is on the chip at a time."""
 
     member: int  # which of the group's heads
-    queries: Queries
+    at: tuple[int, int, slice]  # batch row, head and rows
     q: Tensor
     dout: Tensor
     lse: Tensor
-    seeing: Tensor
+    seeing: Tensor | None
     delta: Tensor  # sum(dout * out) - dlse
     dq_sum: Tensor  # float32, and not yet scaled
 
@@ -64,24 +62,20 @@ class _KeyTile:
     """Keys and values in the layouts that the products need, and their gradients."""
 
     def __init__(
-        self, k: Tensor, v: Tensor, seen: Tensor, keys: slice, dtype: DType
+        self, k: Tensor, v: Tensor, seen: Tensor | None, keys: slice, dtype: DType
     ) -> None:
         self.keys, self.dtype = keys, dtype
-        self.seen = [load(seen[part]) for part in key_blocks(keys)]
-        self.k = self._load(k)
-        self.k_t, self.v_t = transpose(self.k), transpose(self._load(v))
-        self.dk = [full((flags.shape[0], k.shape[1]), 0.0) for flags in self.seen]
-        self.dv = [full((flags.shape[0], v.shape[1]), 0.0) for flags in self.seen]
-
-    def _load(self, src: Tensor) -> list[Tile]:
-        parts = zip(key_blocks(self.keys), self.seen, strict=True)
-        return [load_rows(src[part], flags, self.dtype) for part, flags in parts]
+        self.seen = None if seen is None else seen[keys]
+        self.k = load_stack(k[keys], dtype, self.seen)
+        self.k_t = transpose(self.k)
+        self.v_t = transpose(load_stack(v[keys], dtype, self.seen))
+        self.dk = [full(tile.shape, 0.0) for tile in self.k]
+        self.dv = [full((tile.shape[0], v.shape[1]), 0.0) for tile in self.k]
 
     def store(self, dst: Tensor, sums: Sequence[Tile], scale: float) -> None:
-        for part, flags, tile in zip(
-            key_blocks(self.keys), self.seen, sums, strict=True
-        ):
-            _store(dst[part], tile, scale, flags)
+        for part, tile in zip(blocks(length(self.keys), PARTITIONS), sums, strict=True):
+            flags = None if self.seen is None else self.seen[part]
+            _store(dst[self.keys][part], tile, scale, flags)
 
 
 def attention_backward(
@@ -98,8 +92,8 @@ def attention_backward(
     bias: Tensor | None,
     alibi: Tensor | None,
     constants: tuple[Any, ...],
-    seeing: Tensor,
-    seen: Tensor,
+    seeing: Tensor | None,
+    seen: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """Return ``(dq, dk, dv)``, laid out like `q`, `k` and `v`.
 
@@ -108,79 +102,88 @@ def attention_backward(
     require_trn2()
     rules, settings = Rules(bounds, mask, bias, alibi), Settings(*constants)
     dtype = operand_dtype(q, k, dout)
-    results = tuple(
-        result_tensor(x.shape, nl.float32 if settings.unrounded else x.dtype)
-        for x in (q, k, v)
-    )
-    q, k, v, out, dout, dq, dk, dv = (
-        heads_first(x, settings.seq_major) for x in (q, k, v, out, dout, *results)
+    stored = {"dq": q, "dk": k, "dv": v}
+    q, k, v, out, dout = (
+        heads_first(x, settings.seq_major) for x in (q, k, v, out, dout)
     )
     batches, q_heads, q_len, head_dim = q.shape
     kv_heads, group = k.shape[1], q_heads // k.shape[1]
+    tasks = list(each(range(batches), range(kv_heads)))
+    teams = [Team([task]) for task in tasks]
+    if addend_shape is not None:
+        addend_shape, teams = form_teams(tasks, group, addend_shape)
+    work = Work(teams)
+    dq, dk, dv = (
+        heads_first(
+            work.result(name, x.shape, nl.float32 if settings.unrounded else x.dtype),
+            settings.seq_major,
+        )
+        for name, x in stored.items()
+    )
+    daddend = None if addend_shape is None else work.result("daddend", addend_shape)
     deltas = nl.ndarray((group, q_len, 1), nl.float32, buffer=nl.private_hbm)
     dq_sums = nl.ndarray((group, q_len, head_dim), nl.float32, buffer=nl.private_hbm)
 
     def differentiate(batch: int, kv_head: int, sums: PairSums | None) -> None:
-        tiles, places = [], []
+        tiles = []
         for member, rows in each(range(group), blocks(q_len, PARTITIONS)):
             head = kv_head * group + member
             at = batch, head, rows
             tile = _QueryTile(
                 member,
-                rules.locate(*at),
+                at,
                 q=q[at],
                 dout=dout[at],
                 lse=lse[at],
-                seeing=plane(seeing, batch, head)[rows],
+                seeing=None if seeing is None else plane(seeing, batch, head)[rows],
                 delta=deltas[member, rows],
                 dq_sum=dq_sums[member, rows],
             )
             _prepare(tile, out[at], None if dlse is None else dlse[at])
             tiles.append(tile)
-            places.append(dq[at])
         cache = batch, kv_head
+        flags = None if seen is None else plane(seen, *cache)
         for keys in blocks(k.shape[2], KEY_TILE):
-            resident = _KeyTile(k[cache], v[cache], plane(seen, *cache), keys, dtype)
+            resident = _KeyTile(k[cache], v[cache], flags, keys, dtype)
             for tile in tiles:
-                if visits(settings.spans, tile.queries.rows, keys):
-                    _accumulate(tile, resident, sums, settings)
+                if span_of(settings.spans, tile.at[2]).visits(keys):
+                    _accumulate(tile, resident, sums, rules, settings)
             resident.store(dk[cache], resident.dk, settings.scale)
             resident.store(dv[cache], resident.dv, 1.0)
-        for tile, place in zip(tiles, places, strict=True):
-            _store(place, load(tile.dq_sum), settings.scale, load(tile.seeing))
+        for tile in tiles:
+            _store(dq[tile.at], load(tile.dq_sum), settings.scale, tile.seeing)
 
-    tasks = list(each(range(batches), range(kv_heads)))
-    if addend_shape is None:
-        teams = [Team([task]) for task in tasks]
-    else:
-        daddend, teams = form_teams(tasks, group, addend_shape)
-        results += (daddend,)
-    for team in own_share(teams):
+    for team in work.own:
+        sums = None if daddend is None else PairSums(daddend[team.place])
         for task in team.tasks:
-            differentiate(*task, team.sums)
-        if team.sums is not None:
-            team.sums.finish()
-    return results
+            differentiate(*task, sums)
+        if sums is not None:
+            sums.finish()
+    return work.finish()
 
 
 def _prepare(tile: _QueryTile, out: Tensor, dlse: Tensor | None) -> None:
     delta = reduce_last(combine(load(tile.dout), nl.multiply, load(out)), nl.add)
     if dlse is not None:
         update(delta, nl.subtract, load(dlse))
-    nisa.dma_copy(dst=tile.delta, src=keep_rows(delta, load(tile.seeing)))
+    nisa.dma_copy(dst=tile.delta, src=keep_rows(delta, _flags(tile.seeing)))
     nisa.dma_copy(dst=tile.dq_sum, src=full(tile.dq_sum.shape, 0.0))
 
 
 def _accumulate(
-    tile: _QueryTile, resident: _KeyTile, sums: PairSums | None, settings: Settings
+    tile: _QueryTile,
+    resident: _KeyTile,
+    sums: PairSums | None,
+    rules: Rules,
+    settings: Settings,
 ) -> None:
-    dtype, seeing = resident.dtype, load(tile.seeing)
-    q, dout = load_rows(tile.q, seeing, dtype), load_rows(tile.dout, seeing, dtype)
-    p, _, tanh = logits(
-        transpose([q]), resident.k_t, tile.queries, resident.keys, settings
-    )
-    visible = None if sums is None else where_above(p, tile.queries.hidden_logit)
-    _exponentiate(p, load_rows(tile.lse, seeing))
+    dtype, keys, seeing = resident.dtype, resident.keys, _flags(tile.seeing)
+    q, dout = (keep_rows(load(x, dtype), seeing) for x in (tile.q, tile.dout))
+    queries = Queries(rules, settings.spans, *tile.at)
+    p = empty((q.shape[0], length(keys)))
+    tanh = write_logits(p, None, transpose([q]), resident.k_t, queries, keys, settings)
+    hidden = None if sums is None else where(p, nl.less_equal, queries.hidden_logit)
+    _exponentiate(p, keep_rows(load(tile.lse), seeing))
 
     ds = empty(p.shape)
     nisa.scalar_tensor_tensor(
@@ -192,8 +195,8 @@ def _accumulate(
         operand1=p,
     )
     if sums is not None:
-        keep(ds, visible)  # A weight of 0 does not cancel a NaN.
-        sums.add(tile.member, tile.queries.rows, resident.keys, ds)
+        fill(ds, 0.0, hidden)  # A weight of 0 does not cancel a NaN.
+        sums.add(tile.member, queries.rows, keys, ds)
     if tanh is not None:
         update(tanh, nl.multiply, tanh)
         update(tanh, nl.multiply, ds)
@@ -230,6 +233,10 @@ def _split(ds: Tile) -> list[Tile]:
     return [high, low]
 
 
-def _store(dst: Tensor, acc: Tile, scale: float, flags: Tile) -> None:
+def _store(dst: Tensor, acc: Tile, scale: float, flags: Tensor | None) -> None:
     update(acc, nl.multiply, scale)
-    nisa.dma_copy(dst=dst, src=keep_rows(acc, flags))
+    nisa.dma_copy(dst=dst, src=keep_rows(acc, _flags(flags)))
+
+
+def _flags(flags: Tensor | None) -> Tile | None:
+    return None if flags is None else load(flags)

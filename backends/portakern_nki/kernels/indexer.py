@@ -5,8 +5,11 @@ from itertools import product as each
 import nki.isa as nisa
 import nki.language as nl
 
-from portakern_nki.kernels.scoring import KEY_TILE, Spans, key_blocks, require_trn2
-from portakern_nki.kernels.selection import keep, where_above
+from portakern_nki.kernels.cores import Work
+from portakern_nki.kernels.scoring import Queries, Rules, require_trn2
+from portakern_nki.kernels.selection import fill, where
+from portakern_nki.kernels.spans import KEY_TILE, Spans
+from portakern_nki.kernels.stacks import load_stack, transpose
 from portakern_nki.kernels.tiles import (
     PARTITIONS,
     Tensor,
@@ -17,12 +20,8 @@ from portakern_nki.kernels.tiles import (
     length,
     load,
     operand_dtype,
-    own_share,
-    plane,
     product,
-    result_tensor,
     scale_add,
-    transpose,
 )
 from portakern_nki.kernels.top_k import CHUNK, TopK
 
@@ -39,46 +38,42 @@ def lightning_indexer(
     spans: Spans,
     top_k: int,
     seq_major: bool,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Return indices and scores, each ``(batch, kv_heads, q_len, top_k)``."""
     require_trn2()
     q, k = heads_first(q, seq_major), heads_first(k, seq_major)
     batches, q_heads, q_len, _ = q.shape
     _, kv_heads, kv_len, _ = k.shape
     groups = blocks(q_heads, q_heads // kv_heads)
-    indices = result_tensor((batches, kv_heads, q_len, top_k), nl.int32)
-    scores = result_tensor(indices.shape)
+    work = Work(each(range(batches), range(kv_heads), blocks(q_len, PARTITIONS)))
+    indices = work.result("indices", (batches, kv_heads, q_len, top_k), nl.int32)
+    scores = work.result("scores", indices.shape)
 
-    tasks = each(range(batches), range(kv_heads), blocks(q_len, PARTITIONS))
-    for batch, kv_head, rows in own_share(list(tasks)):
+    for batch, kv_head, rows in work.own:
         at = batch, groups[kv_head], rows
-        row_bounds = plane(bounds, batch, 0)[rows]
+        queries = Queries(Rules(bounds, None, None, None), spans, batch, 0, rows)
         best = TopK(length(rows), top_k, kv_len)
-        start, stop = spans[rows.start // PARTITIONS]
-        for chunk in blocks(stop, CHUNK, start):
+        for chunk in blocks(queries.span.stop, CHUNK, queries.span.start):
             for keys in blocks(chunk.stop, RESIDENT_KEYS, chunk.start):
                 sums = _score(q[at], weights[at], k[batch, kv_head, keys])
-                best.add(sums, row_bounds, keys, chunk)
+                best.add(sums, queries, keys, chunk)
             best.merge(chunk)
         best_indices, best_scores = best.finish()
         nisa.dma_copy(dst=indices[batch, kv_head, rows], src=best_indices)
         nisa.dma_copy(dst=scores[batch, kv_head, rows], src=best_scores)
-    return indices, scores
+    return work.finish()
 
 
 def _score(q: Tensor, weights: Tensor, k: Tensor) -> Tile:
     """Sum ``weights * relu(q . k)`` over the heads on axis 0 of `q`."""
     dtype, key_tiles = operand_dtype(q, k), blocks(k.shape[0], KEY_TILE)
-    transposed = [
-        transpose([load(k[part], dtype) for part in key_blocks(keys)])
-        for keys in key_tiles
-    ]
+    transposed = [transpose(load_stack(k[keys], dtype)) for keys in key_tiles]
     sums = full((q.shape[1], k.shape[0]), 0.0)
     for head in range(q.shape[0]):
         q_t, weight = transpose([load(q[head], dtype)]), load(weights[head])
         for keys, k_t in zip(key_tiles, transposed, strict=True):
             dots = product(q_t, k_t)
             # The Scalar engine's ReLU may be off by an ULP, which would break ties.
-            keep(dots, where_above(dots, 0.0))
+            fill(dots, 0.0, where(dots, nl.less_equal, 0.0))
             scale_add(sums[:, keys], dots, weight, sums[:, keys])
     return sums

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import nki.isa as nisa
 import nki.language as nl
 
-from portakern_nki.kernels.scoring import KEY_TILE, pairs_of
+from portakern_nki.kernels.cores import CORES
+from portakern_nki.kernels.scoring import pairs_of
+from portakern_nki.kernels.spans import KEY_TILE
 from portakern_nki.kernels.tiles import (
     PARTITIONS,
     Tensor,
@@ -22,16 +24,13 @@ from portakern_nki.kernels.tiles import (
     load,
     product,
     reduce_last,
-    result_tensor,
     update,
 )
-
-CORES = 2  # the most that run a kernel
 
 
 class Team(NamedTuple):
     tasks: list[tuple[int, int]]  # batch rows and key heads
-    sums: "PairSums | None" = None
+    place: tuple[int, slice] | None = None  # of its part of the gradient
 
 
 class PairSums:
@@ -70,20 +69,17 @@ class PairSums:
 
 def form_teams(
     tasks: Sequence[tuple[int, int]], group: int, shape: Sequence[int]
-) -> tuple[Tensor, list[Team]]:
-    """Allocate a gradient, with a first axis of copies that remain to be added.
+) -> tuple[tuple[int, ...], list[Team]]:
+    """Give also the shape to allocate, whose first axis may hold copies to be added.
 
     If every task adds to the same elements, a single team would leave a core idle.
     Only then are there two copies, however many cores run, so the bits are the same.
     """
     by_batch, by_head = shape[0] > 1, shape[1] > 1
     copies = 1 if by_batch or shape[1] > group else min(len(tasks), CORES)
-    result = result_tensor((copies, *shape))
-    teams: dict[tuple[int, int, int], Team] = {}
+    teams: dict[tuple[int, int], Team] = {}
     for number, (batch, kv_head) in enumerate(tasks):
-        at = number % copies, batch * by_batch, kv_head * group * by_head
-        if at not in teams:
-            heads = slice(at[2], at[2] + (group if by_head else 1))
-            teams[at] = Team([], PairSums(result[at[0], at[1], heads]))
-        teams[at].tasks.append((batch, kv_head))
-    return result, list(teams.values())
+        at = batch if by_batch else number % copies, kv_head * group * by_head
+        heads = slice(at[1], at[1] + (group if by_head else 1))
+        teams.setdefault(at, Team([], (at[0], heads))).tasks.append((batch, kv_head))
+    return (copies * shape[0], *shape[1:]), list(teams.values())

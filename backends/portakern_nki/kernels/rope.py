@@ -4,24 +4,23 @@ A tile is ``(tokens, heads, dim)`` in float32, so either pairing is two plain sl
 and all heads share one gather of table rows.
 """
 
+from collections.abc import Sequence
 from itertools import product as each
 from typing import NamedTuple
 
 import nki.isa as nisa
 import nki.language as nl
 
-from portakern_nki.kernels.selection import NAN
+from portakern_nki.kernels.cores import Work
+from portakern_nki.kernels.selection import full_of_nan
 from portakern_nki.kernels.tiles import (
     PARTITIONS,
     Tensor,
     Tile,
     blocks,
     combine,
-    full,
     load,
-    own_share,
     reduce_last,
-    result_tensor,
     stretch,
     update,
 )
@@ -48,9 +47,9 @@ def rope(
     inverse: bool,
     seq_major: bool,
     eps: float,
-) -> Tensor:
+) -> tuple[Tensor, ...]:
     rotation = _Rotation(cos, sin, rows, interleaved, inverse)
-    return _transform(x, rotation, seq_major, weight, eps)
+    return _transform_all([("x", x, weight)], rotation, seq_major, eps)
 
 
 def qk_norm_rope(
@@ -65,47 +64,62 @@ def qk_norm_rope(
     inverse: bool,
     seq_major: bool,
     eps: float,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     rotation = _Rotation(cos, sin, rows, interleaved, inverse)
-    return (
-        _transform(q, rotation, seq_major, q_weight, eps),
-        _transform(k, rotation, seq_major, k_weight, eps),
-    )
+    parts = ("q", q, q_weight), ("k", k, k_weight)
+    return _transform_all(parts, rotation, seq_major, eps)
+
+
+def heads_at_once(dim: int, heads_in_a_norm: int) -> int:
+    return max(TILE_WIDTH // dim, heads_in_a_norm)
+
+
+def _transform_all(
+    parts: Sequence[tuple[str, Tensor, Tensor | None]],  # names, arrays and weights
+    rotation: _Rotation,
+    seq_major: bool,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    shape = parts[0][1].shape
+    tiles = blocks(shape[1 if seq_major else 2], PARTITIONS)
+    work = Work(each(range(shape[0]), tiles))
+    outs = [work.result(f"{name}_out", x.shape, x.dtype) for name, x, _ in parts]
+    for (_, x, weight), out in zip(parts, outs, strict=True):
+        x, out = (a if seq_major else a.permute((0, 2, 1, 3)) for a in (x, out))
+        _transform(x, out, work.own, rotation, weight, eps)
+    return work.finish()
 
 
 def _transform(
-    x: Tensor,
+    x: Tensor,  # (batch, seq, heads, dim)
+    out: Tensor,
+    tasks: Sequence[tuple[int, slice]],
     rotation: _Rotation,
-    seq_major: bool,
     weight: Tensor | None,
     eps: float,
-) -> Tensor:
-    result = result_tensor(x.shape, x.dtype)
-    x, out = (a if seq_major else a.permute((0, 2, 1, 3)) for a in (x, result))
-    batches, seq, heads, dim = x.shape
-    heads_at_once = max(TILE_WIDTH // dim, 1)
+) -> None:
+    _, seq, heads, dim = x.shape
+    at_once = heads_at_once(dim, 1 if weight is None else weight.shape[1])
     if weight is not None:
-        heads_at_once = max(heads_at_once, weight.shape[1])
         weight = load(stretch(weight, (min(seq, PARTITIONS), *weight.shape[1:])))
 
-    for batch, tokens in own_share(list(each(range(batches), blocks(seq, PARTITIONS)))):
+    for batch, tokens in tasks:
         batch_rows = rotation.rows[min(batch, rotation.rows.shape[0] - 1)]
         rows = load(batch_rows[tokens], nl.int32)
         cos, sin = _gather(rotation.cos, rows), _gather(rotation.sin, rows)
         if rotation.inverse:
             update(sin, nl.multiply, -1.0)
-        for some in blocks(heads, heads_at_once):
+        for some in blocks(heads, at_once):
             tile = load(x[batch, tokens, some])
             if weight is not None:
                 _normalise(tile, weight[: tile.shape[0]], eps)
             _rotate(tile, cos, sin, rotation.interleaved)
             nisa.dma_copy(dst=out[batch, tokens, some], src=tile)
-    return result
 
 
 def _gather(table: Tensor, rows: Tile) -> Tile:
     """Read table rows as ``(tokens, 1, pairs)``. An index past it gives NaN."""
-    tile = full((rows.shape[0], table.shape[1]), NAN)
+    tile = full_of_nan((rows.shape[0], table.shape[1]))
     nisa.dma_copy(
         dst=tile, src=table.vector_select(0, rows), oob_mode=nisa.oob_mode.skip
     )

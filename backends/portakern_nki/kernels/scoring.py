@@ -1,26 +1,18 @@
 """From ``q . k`` to logits: the rules that forward, backward and indexer share."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import nki.isa as nisa
 import nki.language as nl
 
-from portakern_nki.kernels.selection import (
-    FMIN,
-    FMIN_STEP,
-    INF,
-    keep,
-    where,
-    where_above,
-)
+from portakern_nki.kernels.selection import FMIN, FMIN_STEP, INF, fill, where
+from portakern_nki.kernels.spans import Spans, span_of
 from portakern_nki.kernels.tanh import scaled_tanh
 from portakern_nki.kernels.tiles import (
-    BANK,
-    PARTITIONS,
     Tensor,
     Tile,
-    blocks,
     combine,
     empty,
     full,
@@ -34,11 +26,6 @@ from portakern_nki.kernels.tiles import (
     update,
 )
 
-KEY_TILE = BANK
-
-Spans = tuple[tuple[int, int], ...]
-"""For each tile of queries, the keys worth visiting, from the start of a key tile."""
-
 
 class Settings(NamedTuple):
     """Attention's compile-time constants. Entry points take them as a plain tuple."""
@@ -49,25 +36,6 @@ class Settings(NamedTuple):
     mask_floor: float  # a mask hides a key at this value and below; 0 if boolean
     seq_major: bool
     unrounded: bool
-
-
-class Queries(NamedTuple):
-    """A tile of one head's queries, and what decides their logits."""
-
-    rows: slice
-    bounds: Tensor  # (rows, 2)
-    mask: Tensor | None  # (q_len|1, kv_len|1)
-    bias: Tensor | None  # likewise
-    alibi: Tensor | None  # (rows, 3)
-
-    # range_select hides with FMIN in one instruction, but a bias may hold that number.
-    @property
-    def hidden_logit(self) -> float:
-        return FMIN if self.bias is None else -INF
-
-    @property
-    def lowest_logit(self) -> float:
-        return FMIN + FMIN_STEP if self.bias is None else FMIN
 
 
 class Rules(NamedTuple):
@@ -82,19 +50,31 @@ class Rules(NamedTuple):
     bias: Tensor | None  # likewise
     alibi: Tensor | None  # (batch|1, q_heads, q_len, 3)
 
-    def locate(self, batch: int, head: int, rows: slice) -> Queries:
-        mask, bias, alibi = (
-            None if x is None else plane(x, batch, head)
-            for x in (self.mask, self.bias, self.alibi)
+
+class Queries:
+    """A tile of one head's queries, and what decides their logits.
+
+    Their ranges and positions are loaded once, when they are first needed.
+    """
+
+    def __init__(
+        self, rules: Rules, spans: Spans, batch: int, head: int, rows: slice
+    ) -> None:
+        self.rows, self.span = rows, span_of(spans, rows)
+        self.rules = Rules(
+            *(None if x is None else plane(x, batch, head) for x in rules)
         )
-        bounds = plane(self.bounds, batch, head)[rows]
-        return Queries(rows, bounds, mask, bias, None if alibi is None else alibi[rows])
+        # range_select hides with FMIN in one instruction, but a bias may hold that.
+        self.hidden_logit = FMIN if rules.bias is None else -INF
+        self.lowest_logit = FMIN + FMIN_STEP if rules.bias is None else FMIN
 
+    @cached_property
+    def bounds(self) -> Tile:
+        return load(self.rules.bounds[self.rows])
 
-class Logits(NamedTuple):
-    values: Tile  # the queries' `hidden_logit` where hidden
-    row_max: Tile
-    tanh: Tile | None  # of the capped scores, for the backward pass
+    @cached_property
+    def alibi(self) -> Tile | None:
+        return None if self.rules.alibi is None else load(self.rules.alibi[self.rows])
 
 
 def require_trn2() -> None:
@@ -102,45 +82,56 @@ def require_trn2() -> None:
     assert generation != nisa.nc_version.gen2, "this kernel needs Trn2 or later"
 
 
-def visits(spans: Spans, rows: slice, keys: slice) -> bool:
-    start, stop = spans[rows.start // PARTITIONS]
-    return bool(start < keys.stop and keys.start < stop)
-
-
-def key_blocks(keys: slice) -> list[slice]:
-    """Cut a key tile into the runs that fit the partitions."""
-    return blocks(keys.stop, PARTITIONS, keys.start)
-
-
-def logits(
+def write_logits(
+    dst: Tile,
+    row_max: Tile | None,
     q_t: Sequence[Tile],
     k_t: Sequence[Tile],
     queries: Queries,
     keys: slice,
     settings: Settings,
-) -> Logits:
-    """Score a tile of queries against a tile of keys, both given transposed."""
+) -> Tile | None:
+    """Score a tile of queries against a tile of keys, both given transposed.
+
+    Hidden keys get the queries' `hidden_logit`. Return the tanh of capped scores.
+    """
     dots, tanh = product(q_t, k_t), None
+    mask, bias = load_addends(queries, keys)
+    extras = settings.softcap, mask, bias, queries.alibi
+    plain = queries.span.is_inner(keys) and all(x is None for x in extras)
+    if plain and row_max is not None:
+        nisa.tensor_scalar_reduce(
+            dst=dst,
+            data=dots,
+            op0=nl.multiply,
+            operand0=settings.scale,
+            reduce_op=nl.maximum,
+            reduce_res=row_max,
+        )
+        return None
+
     if settings.softcap is None:
-        scores = combine(dots, nl.multiply, settings.scale)
+        combine(dots, nl.multiply, settings.scale, dst)
     else:
         tanh = scaled_tanh(dots, settings.scale / settings.softcap)
-        scores = combine(tanh, nl.multiply, settings.softcap)
-    mask, bias = load_addends(queries, keys)
+        combine(tanh, nl.multiply, settings.softcap, dst)
     if mask is not None and settings.mask_floor < 0:
-        update(scores, nl.add, mask)
+        update(dst, nl.add, mask)
     if bias is not None:
-        update(scores, nl.add, bias)
+        update(dst, nl.add, bias)
     if queries.alibi is not None:
-        _add_alibi(scores, load(queries.alibi), keys)
+        _add_alibi(dst, queries.alibi, keys)
 
     if bias is None:
         if mask is not None:
-            keep(scores, where_above(mask, settings.mask_floor), otherwise=FMIN)
-        return Logits(scores, hide_out_of_range(scores, queries.bounds, keys), tanh)
-    visible, _ = visible_pairs(queries, keys, mask, bias, settings.mask_floor)
-    keep(scores, where(visible, nl.equal, 1.0), otherwise=-INF)
-    return Logits(scores, reduce_last(scores, nl.maximum), tanh)
+            fill(dst, FMIN, where(mask, nl.less_equal, settings.mask_floor))
+        hide_out_of_range(dst, queries, keys, row_max)
+        return tanh
+    visible = visible_pairs(queries, keys, mask, bias, settings.mask_floor)
+    fill(dst, -INF, where(visible, nl.less, 1.0))
+    if row_max is not None:
+        reduce_last(dst, nl.maximum, row_max)
+    return tanh
 
 
 def pairs_of(x: Tensor, rows: slice, keys: slice) -> Tensor:
@@ -156,7 +147,7 @@ def load_addends(queries: Queries, keys: slice) -> tuple[Tile | None, Tile | Non
     rows, shape = queries.rows, (length(queries.rows), length(keys))
     mask, bias = (
         None if x is None else load(stretch(pairs_of(x, rows, keys), shape))
-        for x in (queries.mask, queries.bias)
+        for x in (queries.rules.mask, queries.rules.bias)
     )
     return mask, bias
 
@@ -185,9 +176,14 @@ def _add_alibi(scores: Tile, alibi: Tile, keys: slice) -> None:
 
 
 def visible_pairs(
-    queries: Queries, keys: slice, mask: Tile | None, bias: Tile | None, floor: float
-) -> tuple[Tile, Tile]:
-    """Give 1 where a query sees a key and less elsewhere, and each row's maximum."""
+    queries: Queries,
+    keys: slice,
+    mask: Tile | None,
+    bias: Tile | None,
+    floor: float,
+    row_max: Tile | None = None,
+) -> Tile:
+    """Give 1 where a query sees a key, and less elsewhere."""
     if bias is None:
         visible = full((length(queries.rows), length(keys)), 1.0)
     else:
@@ -202,21 +198,26 @@ def visible_pairs(
             op1=nl.less,
             operand1=visible,
         )
-    return visible, hide_out_of_range(visible, queries.bounds, keys)
+    hide_out_of_range(visible, queries, keys, row_max)
+    return visible
 
 
-def hide_out_of_range(scores: Tile, bounds: Tensor, keys: slice) -> Tile:
-    """Fill with FMIN outside each query's range, and return each row's maximum."""
-    edges, row_max = load(bounds), empty((scores.shape[0], 1))
+def hide_out_of_range(
+    scores: Tile, queries: Queries, keys: slice, row_max: Tile | None = None
+) -> None:
+    """Fill with FMIN outside each query's range, and find row maxima if asked."""
+    if queries.span.is_inner(keys):
+        if row_max is not None:
+            reduce_last(scores, nl.maximum, row_max)
+        return
     nisa.range_select(
         dst=scores,
         on_true_tile=scores,
         comp_op0=nl.greater_equal,
-        bound0=edges[:, 0:1],
+        bound0=queries.bounds[:, 0:1],
         comp_op1=nl.less,
-        bound1=edges[:, 1:2],
+        bound1=queries.bounds[:, 1:2],
         range_start=keys.start,
         on_false_value=FMIN,
         reduce_res=row_max,
     )
-    return row_max

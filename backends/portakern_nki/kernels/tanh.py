@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import nki.isa as nisa
 import nki.language as nl
 
-from portakern_nki.kernels.selection import NAN, keep, where_number
+from portakern_nki.kernels.selection import NAN, fill, where_nan
 from portakern_nki.kernels.tiles import Tile, combine, reciprocal, update
 
 
@@ -17,7 +17,7 @@ def scaled_tanh(x: Tile, scale: float) -> Tile:
     half the argument, and apply the double-angle formula: 2pq / (p^2 + q^2).
     """
     half = combine(x, nl.multiply, scale / 2)
-    numbers = where_number(half)
+    nans = where_nan(half)
     nisa.tensor_scalar(
         dst=half, data=half, op0=nl.maximum, operand0=-5.0, op1=nl.minimum, operand1=5.0
     )
@@ -31,7 +31,7 @@ def scaled_tanh(x: Tile, scale: float) -> Tile:
     update(p, nl.add, q)
     update(tanh, nl.multiply, reciprocal(p))
     update(tanh, nl.multiply, 2.0)
-    keep(tanh, numbers, otherwise=NAN)
+    fill(tanh, NAN, nans)
     return tanh
 
 

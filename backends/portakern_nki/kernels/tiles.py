@@ -1,7 +1,7 @@
 """Tiles: cutting tensors into them, moving them, and multiplying them."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import nki.isa as nisa
 import nki.language as nl
@@ -16,8 +16,6 @@ Operator: TypeAlias = Any
 PARTITIONS = 128
 BANK = 512  # float32 values in a PSUM bank, and so the width of one product
 
-Task = TypeVar("Task")
-
 
 def blocks(stop: int, size: int, start: int = 0) -> list[slice]:
     """Cut a range into runs of `size`, of which the last may be shorter."""
@@ -28,9 +26,9 @@ def length(block: slice) -> int:
     return int(block.stop - block.start)
 
 
-def own_share(tasks: Sequence[Task]) -> Sequence[Task]:
-    """Divide independent tasks among the cores, and return this core's."""
-    return tasks[nl.program_id(axis=0) :: nl.num_programs(axes=0)]
+def within(part: slice, whole: slice) -> slice:
+    """Count a block from the start of one that holds it."""
+    return slice(part.start - whole.start, part.stop - whole.start)
 
 
 def heads_first(x: Tensor, seq_major: bool) -> Tensor:
@@ -49,10 +47,6 @@ def stretch(x: Tensor, shape: Sequence[int]) -> Tensor:
         if x.shape[axis] != size:
             x = x.broadcast(axis, size)
     return x
-
-
-def result_tensor(shape: Sequence[int], dtype: DType = nl.float32) -> Tensor:
-    return nl.ndarray(tuple(shape), dtype, buffer=nl.shared_hbm)
 
 
 def empty(shape: Sequence[int], dtype: DType = nl.float32) -> Tile:
@@ -103,9 +97,10 @@ def scale_add(dst: Tile, data: Tile, factor: Tile | float, addend: Tile) -> None
     )
 
 
-def reduce_last(data: Tile, op: Operator) -> Tile:
+def reduce_last(data: Tile, op: Operator, dst: Tile = None) -> Tile:
     """Reduce the last axis of a tile, to a column if it is the only free one."""
-    dst = empty(data.shape[:-1] if len(data.shape) > 2 else (data.shape[0], 1))
+    if dst is None:
+        dst = empty(data.shape[:-1] if len(data.shape) > 2 else (data.shape[0], 1))
     nisa.tensor_reduce(dst=dst, op=op, data=data, axis=len(data.shape) - 1)
     return dst
 
@@ -114,23 +109,6 @@ def reciprocal(data: Tile) -> Tile:
     dst = empty(data.shape)
     nisa.reciprocal(dst=dst, data=data)
     return dst
-
-
-def transpose(stack: Sequence[Tile]) -> list[Tile]:
-    """Transpose the matrix that tiles form when stacked, giving another such stack."""
-    rows, dtype = sum(tile.shape[0] for tile in stack), stack[0].dtype
-    transposed = []
-    for columns in blocks(stack[0].shape[1], PARTITIONS):
-        strip = empty((length(columns), rows), dtype)
-        for tile, place in zip(stack, blocks(rows, PARTITIONS), strict=True):
-            shape = length(columns), length(place)
-            flipped = nl.ndarray(shape, dtype, buffer=nl.psum)
-            nisa.nc_transpose(
-                dst=flipped, data=tile[:, columns], engine=nisa.engine.tensor
-            )
-            nisa.tensor_copy(dst=strip[:, place], src=flipped)
-        transposed.append(strip)
-    return transposed
 
 
 def product(left: Sequence[Tile], right: Sequence[Tile]) -> Tile:

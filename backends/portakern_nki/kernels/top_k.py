@@ -8,17 +8,17 @@ so far come first in a row, so ties go to the lower index.
 import nki.isa as nisa
 import nki.language as nl
 
-from portakern_nki.kernels.scoring import hide_out_of_range
+from portakern_nki.kernels.scoring import Queries, hide_out_of_range
 from portakern_nki.kernels.selection import (
     FMIN,
     FMIN_STEP,
     INF,
     NAN,
-    keep,
+    fill,
     where,
-    where_number,
+    where_nan,
 )
-from portakern_nki.kernels.tiles import Tensor, Tile, blocks, copy, empty, full, length
+from portakern_nki.kernels.tiles import Tile, blocks, copy, empty, full, length
 
 CHUNK = 8192
 
@@ -37,9 +37,9 @@ class TopK:
         shape = rows, self.slots + min(kv_len, CHUNK)
         self.ranks, self.keys = full(shape, HIDDEN), full(shape, -1, nl.int32)
 
-    def add(self, scores: Tile, bounds: Tensor, keys: slice, chunk: slice) -> None:
+    def add(self, scores: Tile, queries: Queries, keys: slice, chunk: slice) -> None:
         """Enter the scores of some of a chunk's keys, overwriting them."""
-        numbers, finite = where_number(scores), where(scores, nl.not_equal, -INF)
+        nans, infinite = where_nan(scores), where(scores, nl.equal, -INF)
         nisa.tensor_scalar(
             dst=scores,
             data=scores,
@@ -48,9 +48,9 @@ class TopK:
             op1=nl.add,
             operand1=0.0,  # makes -0 into +0
         )
-        keep(scores, finite, otherwise=MINUS_INF_RANK)
-        keep(scores, numbers, otherwise=NAN_RANK)
-        hide_out_of_range(scores, bounds, keys)
+        fill(scores, MINUS_INF_RANK, infinite)
+        fill(scores, NAN_RANK, nans)
+        hide_out_of_range(scores, queries, keys)
         first = self.slots + keys.start - chunk.start
         nisa.tensor_copy(dst=self.ranks[:, first : first + length(keys)], src=scores)
 
@@ -81,6 +81,6 @@ class TopK:
         """
         ranks = self.ranks[:, : self.count]
         scores = copy(ranks)
-        keep(scores, where(ranks, nl.greater, MINUS_INF_RANK), otherwise=-INF)
-        keep(scores, where(ranks, nl.not_equal, NAN_RANK), otherwise=NAN)
+        fill(scores, -INF, where(ranks, nl.less_equal, MINUS_INF_RANK))
+        fill(scores, NAN, where(ranks, nl.equal, NAN_RANK))
         return self.keys[:, : self.count], scores

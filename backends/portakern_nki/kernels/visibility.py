@@ -10,15 +10,15 @@ from itertools import product as each
 import nki.isa as nisa
 import nki.language as nl
 
+from portakern_nki.kernels.cores import Work
 from portakern_nki.kernels.scoring import (
-    KEY_TILE,
+    Queries,
     Rules,
-    Spans,
     load_addends,
     require_trn2,
     visible_pairs,
-    visits,
 )
+from portakern_nki.kernels.spans import KEY_TILE, Spans
 from portakern_nki.kernels.tiles import (
     PARTITIONS,
     Tensor,
@@ -28,8 +28,6 @@ from portakern_nki.kernels.tiles import (
     empty,
     full,
     length,
-    own_share,
-    result_tensor,
     update,
 )
 
@@ -41,7 +39,7 @@ def visibility(
     spans: Spans,
     mask_floor: float,
     kv_len: int,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Return `seeing`, and `seen` as ``(batch|1, q_heads|1, 1, kv_len)``.
 
     Each is 0 for a query that sees no key, or for a key that no query sees.
@@ -51,22 +49,23 @@ def visibility(
     batches, heads = (
         max(x.shape[axis] for x in rules if x is not None) for axis in (0, 1)
     )
-    seeing = result_tensor((batches, heads, q_len, 1))
-    seen = result_tensor((batches, heads, 1, kv_len))
+    work = Work(each(range(batches), range(heads)))
+    seeing = work.result("seeing", (batches, heads, q_len, 1))
+    seen = work.result("seen", (batches, heads, 1, kv_len))
     ones = full((PARTITIONS, 1), 1.0, nl.bfloat16)
 
-    for batch, head in own_share(list(each(range(batches), range(heads)))):
+    for batch, head in work.own:
         tiles = [
-            (rules.locate(batch, head, rows), full((length(rows), 1), 0.0))
+            (Queries(rules, spans, batch, head, rows), full((length(rows), 1), 0.0))
             for rows in blocks(q_len, PARTITIONS)
         ]
         for keys in blocks(kv_len, KEY_TILE):
             viewers = full((1, length(keys)), 0.0)
             for queries, best in tiles:
-                if not visits(spans, queries.rows, keys):
+                if not queries.span.visits(keys):
                     continue
-                addends = load_addends(queries, keys)
-                pairs, row_max = visible_pairs(queries, keys, *addends, mask_floor)
+                addends, row_max = load_addends(queries, keys), empty(best.shape)
+                pairs = visible_pairs(queries, keys, *addends, mask_floor, row_max)
                 update(best, nl.maximum, row_max)
                 visible = empty(pairs.shape, ones.dtype)
                 combine(pairs, nl.equal, 1.0, dst=visible)
@@ -74,4 +73,4 @@ def visibility(
             nisa.dma_copy(dst=seen[batch, head, :, keys], src=viewers)
         for queries, best in tiles:
             nisa.dma_copy(dst=seeing[batch, head, queries.rows], src=best)
-    return seeing, seen
+    return work.finish()

@@ -1,11 +1,7 @@
 """Hand arrays to NKI in the form it takes, or decline them."""
 
-import functools
-import inspect
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
-import nki
 import numpy as np
 from array_api_compat import (
     array_namespace,
@@ -24,30 +20,8 @@ CHIP_DTYPES = ("float32", "bfloat16", "float16")
 MAX_LENGTH = 2**24  # The engines compare and copy positions as float32.
 MAX_HEAD_DIM = 1024  # what the float32 backward pass can hold in SBUF
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 
-_jit = functools.cache(nki.jit)
-
-
-def launch(
-    kernel: Callable[Arguments, Returned], *args: Arguments.args, **kw: Arguments.kwargs
-) -> Returned:
-    """Run a kernel. NKI compiles it anew for other shapes, dtypes or constants."""
-    arguments = [_dense(x) for x in inspect.signature(kernel).bind(*args, **kw).args]
-    try:
-        results: Returned = _jit(kernel)(*arguments)
-    except Exception as error:
-        # NKI's errors have no common class. Kernels write only to new tensors, so
-        # nothing is lost, and the portable back end can still answer.
-        raise DeclinedError(
-            f"NKI could not build or run the {kernel.__name__} kernel: "
-            f"{type(error).__name__}: {error}"
-        ) from error
-    return results
-
-
-def _dense(argument: Any) -> Any:
+def dense(argument: Any) -> Any:
     if is_numpy_array(argument):
         return np.require(argument, requirements=["C", "A"])
     return argument.contiguous() if is_torch_array(argument) else argument
@@ -125,7 +99,7 @@ def stored(array: Array, seq_major: bool) -> Array:
 
 def laid_out(array: Array, seq_major: bool) -> Array:
     """Make a result contiguous in the caller's layout, if it is not already."""
-    return stored(_dense(stored(array, seq_major)), seq_major)
+    return stored(dense(stored(array, seq_major)), seq_major)
 
 
 def strides(array: Array) -> tuple[int, ...] | None:

@@ -7,19 +7,20 @@ from array_api_compat import array_namespace
 from portakern._contract.backend import Run
 from portakern._contract.calls import IndexerCall, Results
 from portakern._contract.dtypes import Array
-from portakern._contract.key_range import band_of
 from portakern_nki.kernels.indexer import lightning_indexer
 from portakern_nki.launch.arrays import (
     beside,
     check_keyed_call,
     check_keyed_form,
     check_limit,
-    launch,
     narrow,
     stored,
     strides,
 )
-from portakern_nki.launch.scoring import key_bounds, key_spans
+from portakern_nki.launch.program import launch
+from portakern_nki.launch.scoring import key_bounds
+from portakern_nki.launch.size import check_size, indexer_size
+from portakern_nki.launch.spans import key_spans
 
 MAX_TOP_K = 4096  # what SBUF can hold beside a chunk of new keys
 
@@ -31,9 +32,10 @@ def prepare(form: IndexerCall) -> Run:
 
 def run(call: IndexerCall) -> Results:
     check_keyed_call(call)
-    q_len, kv_len = call.q.shape[2], call.kv.kv_len
-    count = min(call.top_k, kv_len)
+    count = min(call.top_k, call.kv.kv_len)
     check_limit("top_k", count, MAX_TOP_K)
+    spans = key_spans(call)
+    check_size(indexer_size(call, spans, count))
     seq_major = _is_seq_major(call.kv.k)
     indices, scores = launch(
         lightning_indexer,
@@ -41,7 +43,7 @@ def run(call: IndexerCall) -> Results:
         stored(call.kv.k, seq_major),
         narrow(call.weights)[..., None],
         key_bounds(call),
-        key_spans(band_of(call), q_len, kv_len),
+        spans,
         count,
         seq_major,
     )

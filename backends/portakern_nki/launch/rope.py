@@ -16,11 +16,12 @@ from portakern_nki.launch.arrays import (
     check_limit,
     check_queries,
     laid_out,
-    launch,
     narrow,
     stored,
     upload,
 )
+from portakern_nki.launch.program import launch
+from portakern_nki.launch.size import check_size, rope_size
 
 MAX_NORM_WIDTH = 14336  # A token's values, squares and weights must fit in SBUF.
 
@@ -39,9 +40,11 @@ def run(call: RopeCall) -> Results:
     check_limit("table lengths", call.cos.shape[0] * call.cos.shape[1], MAX_LENGTH)
     batch, _, seq, dim = call.q.shape
     xs = tuple(x for x, _, _ in call.parts)
-    rows, seq_major = _table_rows(call), call.seq_major
+    seq_major = call.seq_major
     # Short sequences would leave partitions idle, so the batch becomes one long one.
     joined = batch > 1 and (seq_major or seq < PARTITIONS)
+    check_size(rope_size(call, joined))
+    rows = _table_rows(call)
     if joined:
         xs = tuple(x.swapaxes(1, 2).reshape(1, batch * seq, -1, dim) for x in xs)
         rows = array_namespace(rows).broadcast_to(rows, (batch, seq)).reshape(1, -1)
@@ -55,7 +58,7 @@ def run(call: RopeCall) -> Results:
     flags = call.interleaved, call.inverse, joined or seq_major
     common = cos, sin, rows[..., None], *flags, float(call.eps or 0)
     if len(xs) == 1:
-        results: Results = (launch(rope, xs[0], weights[0], *common),)
+        results = launch(rope, xs[0], weights[0], *common)
     else:
         results = launch(qk_norm_rope, xs[0], xs[1], weights[0], weights[1], *common)
 

@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from portakern._contract.calls import AttentionCall, BackwardCall, KeyedCall
 from portakern._contract.dtypes import FLOATS, Array, dtype_name
 from portakern._contract.key_range import Band, band_of, bounds_of
-from portakern_nki.kernels.scoring import KEY_TILE, Settings, Spans
-from portakern_nki.kernels.tiles import PARTITIONS, blocks
+from portakern_nki.kernels.scoring import Settings
+from portakern_nki.kernels.spans import Spans
 from portakern_nki.kernels.visibility import visibility
 from portakern_nki.launch.addends import alibi_table, narrow_bias, narrow_mask
-from portakern_nki.launch.arrays import cast, launch, upload
+from portakern_nki.launch.arrays import cast, upload
+from portakern_nki.launch.program import launch
 from portakern_nki.launch.rows import Rows
+from portakern_nki.launch.spans import is_fixed
 
 
 class Lowered(NamedTuple):
@@ -29,20 +31,16 @@ class Lowered(NamedTuple):
     bias: Array | None
     alibi: Array | None
     constants: tuple[object, ...]
-    seeing: Array
-    seen: Array
+    seeing: Array | None
+    seen: Array | None
 
 
-def lower(call: AttentionCall | BackwardCall, rows: Rows) -> Lowered:
+def lower(call: AttentionCall | BackwardCall, rows: Rows, spans: Spans) -> Lowered:
     scale, softcap = call.scoring.scale, call.scoring.softcap
     q_len, kv_heads, kv_len = call.q.shape[2], call.kv.kv_heads, call.kv.kv_len
     band, cuts = band_of(call), bounds_of(call)
     edges = _band_edges(band, q_len, rows.folds)
     bounds = _cut(upload(edges[None, None], call.q), cuts, rows.folds)
-    if rows.folds == 1:
-        spans = key_spans(band, q_len, kv_len)
-    else:
-        spans = ((0, kv_len),) * len(blocks(q_len * rows.folds, PARTITIONS))
 
     mask = None if rows.mask is None else narrow_mask(rows.fold(rows.mask))
     bias = None if rows.bias is None else narrow_bias(rows.fold(rows.bias))
@@ -53,7 +51,10 @@ def lower(call: AttentionCall | BackwardCall, rows: Rows) -> Lowered:
 
     if all(array is None for array in (mask, bias, *cuts)):
         flags = _band_visibility(edges, kv_len)
-        seeing, seen = (upload(array, call.q) for array in flags)
+        seeing, seen = (
+            None if is_fixed(call) and array.all() else upload(array, call.q)
+            for array in flags
+        )
     else:
         seeing, seen = launch(visibility, bounds, mask, bias, spans, floor, kv_len)
         seen = seen.reshape(seen.shape[0], min(seen.shape[1], kv_heads), -1, kv_len)
@@ -86,25 +87,6 @@ def _cut(bounds: Array, cuts: tuple[Array | None, Array | None], folds: int) -> 
             edge = tighter(edge, xp.tile(cast(cut, "float32"), repeats))
         edges.append(edge)
     return xp.stack(xp.broadcast_arrays(*edges), axis=-1)[:, None]
-
-
-def key_spans(band: Band, q_len: int, kv_len: int) -> Spans:
-    """Bound the keys that each tile of queries visits. The bounds are compiled in.
-
-    With fewer queries than keys, `q_offset` may change at every call. The bounds then
-    depend only on whether the queries are causal and inside the cache.
-    """
-    band = band._replace(start=0, stop=kv_len)
-    if q_len < kv_len:
-        latest = kv_len - q_len + 1
-        band_stop = latest if band.band_stop <= latest else kv_len
-        band = band._replace(band_start=-q_len, band_stop=band_stop)
-    spans = []
-    for rows in blocks(q_len, PARTITIONS):
-        start, stop = band.span(rows.start, rows.stop)
-        whole = start - start % KEY_TILE, min(stop + -stop % KEY_TILE, kv_len)
-        spans.append(whole if start < stop else (0, 0))
-    return tuple(spans)
 
 
 def _band_edges(band: Band, q_len: int, folds: int) -> NDArray[np.float32]:

@@ -16,6 +16,7 @@ INSTALL = (
     'pip install --upgrade "neuronx-cc==2.*" "nki>=0.7" '
     "--extra-index-url https://pip.repos.neuron.amazonaws.com"
 )
+_CORE_COUNT = "NEURON_LOGICAL_NC_CONFIG"
 
 
 def require_nki() -> str:
@@ -46,7 +47,33 @@ def describe() -> str:
         raise DeclinedError(
             "there is no Neuron device; set NKI_SIMULATOR=1 to simulate one"
         )
-    return f"{toolchain}, Neuron devices: {len(devices)}"
+    cores = require_core_count()
+    return f"{toolchain}, Neuron devices: {len(devices)}, {_CORE_COUNT}={cores}"
+
+
+def require_core_count() -> str | None:
+    """Decline if NKI and the compiler would build for different numbers of cores.
+
+    Left alone, NKI takes one and the compiler two. That fails only when the whole graph
+    is compiled, which under ``jax.jit`` or ``torch.compile`` is too late to fall back.
+    """
+    if _simulated():
+        return None
+    cores = os.environ.get(_CORE_COUNT)
+    flags = os.environ.get("NEURON_CC_FLAGS", "")
+    given = re.findall(r"(?:-lnc|--logical-nc-config)[= ]+(\d+)", flags)
+    if cores not in ("1", "2"):
+        state = "not set" if cores is None else repr(cores)
+        raise DeclinedError(
+            f"{_CORE_COUNT} is {state}; before starting Python, run: export "
+            f"{_CORE_COUNT}={given[-1] if given else '2 (on Trn1 and Inf2, 1)'}"
+        )
+    if given and given[-1] != cores:
+        raise DeclinedError(
+            f"{_CORE_COUNT} is {cores}, but NEURON_CC_FLAGS asks the compiler for "
+            f"{given[-1]}; make them agree"
+        )
+    return cores
 
 
 def _simulated() -> bool:

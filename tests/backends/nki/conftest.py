@@ -3,7 +3,12 @@ import pytest
 from tests.backends.nki.targets import TARGET, open_model, open_nki
 
 # What AWS leaves open, taken the other way than the model's defaults take it.
-OTHER_CHIP = {"cores": 1, "maximum_drops_nan": True, "sums_after_cast": True}
+OTHER_CHIP = {
+    "cores": 1,
+    "maximum_drops_nan": True,
+    "sums_after_cast": True,
+    "bools_as_bytes": True,
+}
 
 
 @pytest.fixture(params=["default", "other-chip"])

@@ -33,7 +33,7 @@ NAMES = [TARGET.name]
 @contextlib.contextmanager
 def open_model(**settings):
     """Run the kernels on the model, whatever is installed. Gives its `Machine`."""
-    with model.installed(**settings) as chip, _simulating():
+    with model.installed(cautious=True, **settings) as chip, _simulating():
         yield chip
 
 

@@ -7,6 +7,7 @@ import portakern as pk
 from portakern._contract.calls import AttentionCall
 from portakern._contract.fields import build
 from portakern._dispatch import Route
+from tests.backends.nki.model import operators
 from tests.backends.nki.targets import TARGET
 from tests.support import oracle
 from tests.support.accuracy import assert_rows_close, assert_same
@@ -67,6 +68,22 @@ def test_error_does_not_grow_with_the_number_of_key_tiles(nki, rng):
     # The first key sets the row maximum for good, and has about half of the weight.
     k[..., 0, :] = q[..., 0, :] * 48 / (q * q).sum()
     check_attention(nki, q, k, v)
+
+
+def test_only_exp_makes_a_cancelled_result_miss_the_bound(chip, rng, monkeypatch):
+    """With one channel, a row's norm is a single sum, which may be nearly zero."""
+    q, k, v = qkv(rng, Shape((), 1, 1, 1, 100, 8, 1))
+    v -= 0.999 * oracle.attention(q, k, v)[0].astype(v.dtype)
+    exact, size = (oracle.attention(q, k, x)[0].item() for x in (v, abs(v)))
+
+    def error():
+        return abs(pk.attention(q, k, v, backend="nki").item() - exact)
+
+    assert TARGET.float32_tolerance * abs(exact) < error() < 1e-4 * size
+    monkeypatch.setitem(
+        operators.ACTIVATIONS, operators.Operator.exp, (np.exp, None, 0)
+    )
+    assert error() < 1e-7 * size
 
 
 def test_a_large_softcap_does_not_magnify_the_error_of_tanh(nki):

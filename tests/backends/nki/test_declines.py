@@ -1,5 +1,7 @@
 """A call that is not native is declined with the reason, before any kernel runs."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from ml_dtypes import float8_e4m3fn
@@ -82,6 +84,17 @@ def test_caches_are_declined(chip, k, options, reason):
 def test_top_k_past_the_limit_is_native_when_there_are_fewer_keys(chip):
     indices = pk.lightning_indexer(X, X, ones(1, 2), 5000, backend="nki")
     assert indices[0, 0].tolist() == [0, 1] + [-1] * 4998
+
+
+def test_running_out_of_memory_is_not_held_against_a_kernel(chip):
+    from portakern_nki.launch import program
+
+    with (
+        mock.patch.object(program, "_jit", side_effect=MemoryError("full")),
+        pytest.raises(pk.BackendError, match="MemoryError: full"),
+    ):
+        pk.rope(X, TABLE, TABLE, backend="nki")
+    assert pk.rope(X, TABLE, TABLE, backend="nki")[0, 0].tolist() == [0, 0, 2, 2]
 
 
 def test_trn1_runs_only_rope():

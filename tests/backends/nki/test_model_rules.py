@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.backends.nki import model
-from tests.backends.nki.broken import execution, operands  # noqa: F401
+from tests.backends.nki.broken import caution, execution, operands  # noqa: F401
 from tests.backends.nki.broken.parts import BROKEN, psum, tile, use_together
 from tests.backends.nki.model import Rule, RuleError
 from tests.backends.nki.model import isa as nisa
@@ -30,6 +30,14 @@ def test_rejects(body, rule, message, settings):
     with pytest.raises(RuleError, match=message) as caught:
         run(body, **settings)
     assert caught.value.rule is rule
+
+
+CAUTIONS = [case for case in BROKEN if case.values[1] is Rule.CAUTION]
+
+
+@pytest.mark.parametrize(("body", "rule", "message", "settings"), CAUTIONS)
+def test_accepts_what_only_caution_rejects(body, rule, message, settings):
+    assert (run(body, **settings | {"cautious": False}) == 1).all()
 
 
 def test_every_rule_has_a_kernel_that_breaks_it():

@@ -81,8 +81,8 @@ def half_precision_sums(x):
     matmul(psum(4, 4, dtype=nl.bfloat16), tile(4, 4), tile(4, 4))
 
 
-@breaks(Rule.MATMUL, "must be explicit")
-def accumulation_left_to_the_default(x):
+@breaks(Rule.MATMUL, "no matmul wrote")
+def accumulation_onto_zeros_by_default(x):
     matmul(psum(4, 4), tile(4, 4), tile(4, 4), accumulate=None)
 
 
@@ -102,6 +102,21 @@ def accumulation_after_rescaling(x):
 @breaks(Rule.MATMUL, "at most 128 x 128")
 def transpose_too_wide(x):
     nisa.nc_transpose(dst=psum(128, 4), data=tile(4, 129))
+
+
+@breaks(Rule.MATMUL, "at most 32 x 32")
+def transpose_too_wide_for_the_vector_engine(x):
+    nisa.nc_transpose(dst=tile(33, 4), data=tile(4, 33), engine=nisa.engine.vector)
+
+
+@breaks(Rule.UNWRITTEN, "accumulator that was never reset")
+def row_maximum_carried_on_from_nothing(x):
+    select(tile(4, 4), reduce_cmd=nisa.reduce_cmd.reduce)
+
+
+@breaks(Rule.RANGES, "ones and zeros")
+def false_hint(x):
+    nisa.nc_matmul(psum(4, 4), tile(4, 4, value=2), tile(4, 4), True, accumulate=False)
 
 
 @breaks(Rule.RANGES, "range of log")

@@ -179,9 +179,56 @@ def keyword_of_the_old_api(x):
     nisa.tensor_copy(dst=tile(4, 4), src=tile(4, 4), mask=None)
 
 
-@breaks(Rule.OPERANDS, "take keywords")
-def positional_operands(x):
-    nisa.tensor_copy(tile(4, 4), tile(4, 4))
+@breaks(Rule.OPERANDS, "too many operands")
+def operand_given_twice(x):
+    nisa.tensor_copy(tile(4, 4), dst=tile(4, 4))
+
+
+@breaks(Rule.OPERANDS, "unequal sizes")
+def dma_left_to_broadcasting(x):
+    nisa.dma_copy(dst=tile(128, 512), src=x[:1])
+
+
+@breaks(Rule.OPERANDS, "neither casts")
+def cast_by_hardware_descriptors(x):
+    nisa.dma_copy(tile(128, 512, dtype=nl.float16), x, dge_mode=nisa.dge_mode.hwdge)
+
+
+@breaks(Rule.OPERANDS, "needs Trn3")
+def priority_on_trn2(x):
+    nisa.dma_copy(tile(128, 512), x, priority=0)
+
+
+@breaks(Rule.OPERANDS, "only it on GpSimd")
+def sum_on_gpsimd(x):
+    nisa.tensor_scalar(tile(4, 4), tile(4, 4), nl.add, 1.0, engine=nisa.engine.gpsimd)
+
+
+@breaks(Rule.MEMORY, "cannot be in PSUM")
+def psum_copied_by_gpsimd(x):
+    nisa.tensor_copy(tile(4, 4), psum(4, 4), nisa.engine.gpsimd)
+
+
+@breaks(Rule.TYPES, "predicate is an unsigned")
+def float_predicate(x):
+    nisa.tensor_copy_predicated(tile(4, 4), 0.0, tile(4, 4))
+
+
+@breaks(Rule.TYPES, "does not cast")
+def predicated_cast(x):
+    half, predicate = tile(4, 4, dtype=nl.float16), tile(4, 4, dtype=nl.uint8)
+    nisa.tensor_copy_predicated(half, tile(4, 4), predicate)
+
+
+@breaks(Rule.OPERANDS, "only a number may be reversed")
+def reversed_predicate_on_a_tile(x):
+    predicate = tile(4, 4, dtype=nl.uint8)
+    nisa.tensor_copy_predicated(tile(4, 4), tile(4, 4), predicate, reverse_pred=True)
+
+
+@breaks(Rule.TYPES, "cores disagree", cores=2)
+def result_named_by_its_core(x):
+    return nl.ndarray(x.shape, x.dtype, nl.shared_hbm, name=f"out{nl.program_id()}")
 
 
 @breaks(Rule.OPERANDS, "expected a oob_mode")

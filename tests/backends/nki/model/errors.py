@@ -1,4 +1,4 @@
-"""What the model rejects. The docs' Neuron page lists the same eight rules."""
+"""What the model rejects. The docs' Neuron page lists the same nine rules."""
 
 import enum
 
@@ -12,6 +12,7 @@ class Rule(enum.Enum):
     MATMUL = "matrix products"
     RANGES = "values within an instruction's range"
     CAPACITY = "SBUF and PSUM capacity"
+    CAUTION = "only what AWS's own kernels do"
 
 
 class RuleError(Exception):

@@ -1,5 +1,6 @@
 """The three routes of ``nki.jit``. Host tensors stand in for a device's."""
 
+import functools
 import sys
 
 import ml_dtypes
@@ -7,6 +8,8 @@ import numpy as np
 from array_api_compat import is_jax_array, is_numpy_array, is_torch_array
 
 from .errors import Rule, require
+
+_traced = []  # the launches in torch's graphs
 
 
 def call(run, arguments):
@@ -44,8 +47,37 @@ def _call_torch(run, arguments):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
-    results = run([unwrap(argument) for argument in arguments])
-    return tuple(map(wrap, results)) if isinstance(results, tuple) else wrap(results)
+    def run_on(tensors):
+        tensors = map(unwrap, tensors)
+        results = run([next(tensors) if is_torch_array(a) else a for a in arguments])
+        return tuple(map(wrap, results)) if type(results) is tuple else wrap(results)
+
+    tensors = list(filter(is_torch_array, arguments))
+    if all(type(x) is torch.Tensor for x in tensors):
+        return run_on(tensors)
+    _traced.append(run_on)
+    return tuple(_graph_node()(tensors, len(_traced) - 1))
+
+
+@functools.cache
+def _graph_node():
+    """Under ``torch.compile``, a launch becomes one node of the graph."""
+    torch = sys.modules["torch"]
+    schema = "(Tensor[] tensors, int launch) -> Tensor[]"
+
+    @torch.library.custom_op("nki_model::launch", mutates_args=(), schema=schema)
+    def node(tensors, launch):
+        return list(_traced[launch](tensors))
+
+    @node.register_fake
+    def _(tensors, launch):
+        with torch.utils._python_dispatch._disable_current_modes():
+            results = _traced[launch](
+                [torch.zeros(x.shape, dtype=x.dtype) for x in tensors]
+            )
+        return [tensors[0].new_empty(x.shape, dtype=x.dtype) for x in results]
+
+    return node
 
 
 def _call_jax(run, arguments):

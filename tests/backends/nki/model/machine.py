@@ -1,7 +1,9 @@
 """The chip: its settings, its cores, and ``nki.jit``, which runs a kernel on them."""
 
+import collections
 import dataclasses
 import functools
+import inspect
 import threading
 
 import numpy as np
@@ -25,9 +27,13 @@ class Machine:
     cores: int = 2
     maximum_drops_nan: bool = False
     sums_after_cast: bool = False
+    bools_as_bytes: bool = False  # as some versions of torch-neuronx pass them
+    cautious: bool = False  # whether `Rule.CAUTION` holds
     launches: list = dataclasses.field(default_factory=list)  # the kernels' names
     programs: set = dataclasses.field(default_factory=set)  # what NKI would compile
     instructions: int = 0
+    issued: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    loads: list = dataclasses.field(default_factory=list)  # of each core of each launch
 
 
 class Core:
@@ -39,27 +45,41 @@ class Core:
         self.clock = 0
         self.accumulator = np.zeros(128, np.float32)
         self.accumulator_written = np.zeros(128, bool)
+        self.vector_accumulator = np.zeros(128, np.float32)
+        self.vector_reduction = None  # the operator and partitions that filled it
+        self.stored = set()  # the shared allocations that it has written to
         self._shared = shared
         self._shared_count = 0
         self._tiles = []
 
-    def allocate(self, shape, dtype, buffer):
+    def allocate(self, shape, dtype, buffer, name):
         if buffer is Buffer.SHARED_HBM:
-            return self._allocate_shared(shape, dtype)
+            return self._allocate_shared(shape, dtype, name)
         tensor = Tensor.allocate(np.empty(shape, NUMPY_DTYPES[dtype]), dtype, buffer)
         if buffer in ON_CHIP:
             self._tiles.append(tensor._allocation)
         return tensor
 
-    def _allocate_shared(self, shape, dtype):
+    def _allocate_shared(self, shape, dtype, name):
+        if self.machine.cautious:
+            require(name, Rule.CAUTION, "a shared tensor with no name")
+            require(not self.clock, Rule.CAUTION, "a shared tensor allocated late")
         if self._shared_count == len(self._shared):
+            taken = name and name in dict(self._shared)
+            require(not taken, Rule.TYPES, "two shared tensors of one name")
             values = np.empty(shape, NUMPY_DTYPES[dtype])
-            self._shared.append(Tensor.allocate(values, dtype, Buffer.SHARED_HBM))
-        tensor = self._shared[self._shared_count]
+            self._shared.append(
+                (name, Tensor.allocate(values, dtype, Buffer.SHARED_HBM))
+            )
+        first_name, tensor = self._shared[self._shared_count]
         self._shared_count += 1
-        same = tensor.shape == shape and tensor.dtype == dtype
+        same = (first_name, tensor.shape, tensor.dtype) == (name, shape, dtype)
         require(same, Rule.TYPES, "the cores disagree about a shared tensor")
         return tensor
+
+    def check_stores(self):
+        stored = len(self.stored) == len(self._shared) or not self.machine.cautious
+        require(stored, Rule.CAUTION, "a core with no store to a shared tensor")
 
     def check_capacity(self):
         """Count each tile from its first use to its last, as a compiler could."""
@@ -87,7 +107,11 @@ _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 def jit(kernel):
     @functools.wraps(kernel)
-    def launch(*arguments):
+    def launch(*arguments, **keywords):
+        if keywords:
+            bound = inspect.signature(kernel).bind(*arguments, **keywords)
+            bound.apply_defaults()
+            arguments = bound.args
         return frameworks.call(functools.partial(_run, kernel), arguments)
 
     return launch
@@ -106,7 +130,9 @@ def _run(kernel, arguments):
                 core = Core(machine, number, shared)
                 results = kernel(*arguments)
                 core.check_capacity()
+                core.check_stores()
                 machine.instructions += core.clock
+                machine.loads.append(core.clock)
         finally:
             core = None
     if isinstance(results, tuple):
@@ -118,6 +144,8 @@ def _admit(argument):
     if not isinstance(argument, np.ndarray):
         _check_constant(argument)
         return argument
+    if argument.dtype == bool and machine.bools_as_bytes:
+        argument = argument.view(np.uint8)
     dtype = argument.dtype.name
     require(dtype in NUMPY_DTYPES, Rule.TYPES, f"NKI has no {dtype}")
     require(argument.ndim and argument.size, Rule.TYPES, "an empty or 0-d argument")

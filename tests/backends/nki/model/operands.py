@@ -1,13 +1,25 @@
 """The checks and the bookkeeping that every instruction's operands share."""
 
 import functools
+import inspect
+import math
 
 import numpy as np
 
 from . import machine
+from .enums import Engine
 from .errors import Rule, RuleError, require
 from .operators import narrow
-from .tensors import FIRST_CORE, INSTRUCTION, NOBODY, ON_CHIP, Buffer, Tensor
+from .tensors import (
+    FIRST_CORE,
+    INSTRUCTION,
+    INTEGERS,
+    NOBODY,
+    NUMPY_DTYPES,
+    ON_CHIP,
+    Buffer,
+    Tensor,
+)
 
 SBUF, PSUM = (Buffer.SBUF,), (Buffer.PSUM,)
 
@@ -17,18 +29,62 @@ class Handle:
 
 
 def instruction(function):
+    """Count an instruction, and give it the last parameter that they all have."""
+
     @functools.wraps(function)
     def issue(*positional, **keywords):
-        require(not positional, Rule.OPERANDS, "instructions take keywords")
+        if positional:
+            avoid(True, "positional operands, whose order changes between releases")
+            fits = len(positional) <= len(order)
+            once = fits and keywords.keys().isdisjoint(order[: len(positional)])
+            require(once, Rule.OPERANDS, "too many operands")
+            keywords.update(zip(order, positional, strict=False))
         if not keywords.keys() <= known:
             raise RuleError(Rule.OPERANDS, f"unknown keyword {keywords.keys() - known}")
+        name = keywords.pop("name", None)
+        require(name is None or type(name) is str, Rule.OPERANDS, "a name is a string")
         machine.core.clock += 1
+        machine.machine.issued[function.__name__] += 1
         function(**keywords)
         return Handle()
 
-    code = function.__code__
-    known = set(code.co_varnames[: code.co_argcount])
+    order = [*inspect.signature(function).parameters, "name"]
+    known = set(order)
     return issue
+
+
+def avoid(done, what):
+    """Reject what is documented but risky, on a cautious machine."""
+    require(not (done and machine.machine.cautious), Rule.CAUTION, what)
+
+
+def check_enum(value, kind):
+    require(type(value) is kind, Rule.OPERANDS, f"expected a {kind.__name__}")
+
+
+def check_engine(chosen, *able):
+    known = chosen is Engine.unknown or chosen in able
+    require(known, Rule.OPERANDS, f"{chosen} cannot run this instruction")
+
+
+def reach(chosen, *able):
+    """Check the choice of an engine, and give the memories that it can use."""
+    check_engine(chosen, *able)
+    early = chosen is Engine.scalar and machine.machine.generation < 3
+    require(not early, Rule.OPERANDS, "the Scalar engine does this from Trn2 on")
+    return SBUF if chosen is Engine.gpsimd else ON_CHIP
+
+
+def constant(value, dst):
+    """Check a number that is to be written to a tile."""
+    kind = int if dst.dtype in INTEGERS else float
+    require(type(value) is kind, Rule.OPERANDS, "the value's type must be the tile's")
+    avoid(math.isnan(value), "NaN as a constant")
+    return narrow(np.float32([value]), dst.dtype)[0]
+
+
+def is_broadcast(tile):
+    return not tile._values.flags.writeable
 
 
 def check_tensor(tensor, buffers):
@@ -104,6 +160,7 @@ def check_column(column, dst, buffers=ON_CHIP):
 def scalar(operand, dst, buffers=ON_CHIP):
     """Read a constant or a column."""
     if type(operand) in (int, float):
+        avoid(math.isnan(operand), "NaN as a constant")
         return np.float32(operand)
     check_column(operand, dst, buffers)
     if operand._allocation is dst._allocation and _layout(operand) != _layout(dst):
@@ -113,6 +170,12 @@ def scalar(operand, dst, buffers=ON_CHIP):
 
 def _layout(tile):
     return tile._values.ctypes.data, tile.shape, tile._values.strides
+
+
+def converted(values, dtype):
+    if values.dtype == NUMPY_DTYPES[dtype]:
+        return values
+    return narrow(values.astype(np.float32), dtype)
 
 
 def read_raw(tensor):
@@ -141,13 +204,16 @@ def write_raw(dst, values, writer=INSTRUCTION, where=None):
         writer = FIRST_CORE + machine.core.number
         free = ((dst._writers == NOBODY) | (dst._writers == writer)).all()
         require(free, Rule.MEMORY, "two cores write one element")
-    values = values.reshape(dst.shape)
+        machine.core.stored.add(allocation)
+    if values.ndim:
+        values = values.reshape(dst.shape)
     if where is not None:
-        dst._values[where], dst._writers[where] = values[where], writer
+        np.copyto(dst._values, values, where=where)
+        np.copyto(dst._writers, writer, where=where)
         return
     dst._values[...] = values
     dst._writers.fill(writer)
-    allocation.complete |= values.size == allocation.size
+    allocation.complete |= dst.size == allocation.size
 
 
 def write(dst, values, writer=INSTRUCTION):

@@ -12,7 +12,7 @@ Operator = enum.Enum(
     "Operator",
     "add subtract multiply maximum minimum divide "
     "equal not_equal greater greater_equal less less_equal "
-    "bitwise_and bitwise_xor exp log rsqrt",
+    "bitwise_and bitwise_or bitwise_xor exp log rsqrt",
 )
 
 
@@ -23,7 +23,7 @@ def _named(*names):
 RANGE_COMPARISONS = _named("equal", "greater", "greater_equal", "less", "less_equal")
 REDUCTIONS = _named("add", "multiply", "maximum", "minimum")
 ARITHMETIC = RANGE_COMPARISONS | REDUCTIONS | _named("subtract", "not_equal")
-BITWISE = _named("bitwise_and", "bitwise_xor")
+BITWISE = _named("bitwise_and", "bitwise_or", "bitwise_xor")
 _DROPPING_NAN = {Operator.maximum: np.fmax, Operator.minimum: np.fmin}
 
 # The function, its valid inputs if not all, and its error in ULP.
@@ -42,7 +42,9 @@ def lookup(op, table):
     return table[op]
 
 
-def apply(op, left, right):
+def apply(op, left, right, reverse=False):
+    if reverse:
+        left, right = right, left
     return lookup(op, ARITHMETIC)(left, right).astype(np.float32, copy=False)
 
 

@@ -53,20 +53,26 @@ def max8(dst, src):
 def nc_find_index8(dst, data, vals):
     values = _searched(data, dst, vals)
     check_apart(dst, data, vals)
+    _write_positions(dst, _claim(values, read(vals), range(8))[0])
+
+
+def _write_positions(dst, positions):
     unsigned = dst.dtype in ("uint16", "uint32")
     require(unsigned, Rule.TYPES, "positions are uint16 or uint32")
-    positions, _ = _claim(values, read(vals), range(8))
     write_raw(dst, positions.astype(dst.dtype))
 
 
 @instruction
-def nc_match_replace8(dst, data, vals, imm):
-    values = _searched(data, vals)
+def nc_match_replace8(dst, data, vals, imm, dst_idx=None):
+    values = _searched(data, vals, *([] if dst_idx is None else [dst_idx]))
     check(dst, rank=5)
     check_paired(dst, data)
     check_apart(dst, vals)
     require(type(imm) is float, Rule.OPERANDS, "imm is a float")
-    _, values = _claim(values, read(vals), reversed(range(8)))
+    positions, values = _claim(values, read(vals), reversed(range(8)))
+    if dst_idx is not None:
+        check_apart(dst_idx, dst, data, vals)
+        _write_positions(dst_idx, positions)
     values[np.isnan(values)] = imm
     write(dst, values)
 

@@ -81,11 +81,17 @@ class Tensor:
     def ndim(self):
         return len(self.shape)
 
+    @property
+    def size(self):
+        return self._values.size
+
     def __bool__(self):
         raise RuleError(Rule.OPERANDS, "a tensor cannot steer Python")
 
     def __getitem__(self, index):
         index = list(index) if isinstance(index, tuple) else [index]
+        for at in [at for at, item in enumerate(index) if item is ...][:1]:
+            index[at : at + 1] = [slice(None)] * (self.ndim + 1 - len(index))
         require(len(index) <= self.ndim, Rule.VIEWS, "too many indices")
         spans = [
             _span(item, size) for item, size in zip(index, self.shape, strict=False)
@@ -101,6 +107,14 @@ class Tensor:
         start = self._start + spans[0].start if on_chip else 0
         values, writers = self._values[kept], self._writers[kept]
         return Tensor(self._allocation, values, writers, self.dtype, start)
+
+    def slice(self, dim, start, end, step=1):
+        return self[(*[slice(None)] * dim, slice(start, end, step))]
+
+    def reshape_dim(self, dim, shape):
+        rest = math.prod(size for size in shape if size != -1)
+        shape = [self.shape[dim] // rest if size == -1 else size for size in shape]
+        return self.reshape((*self.shape[:dim], *shape, *self.shape[dim + 1 :]))
 
     def reshape(self, shape):
         require(
