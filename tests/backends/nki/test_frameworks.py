@@ -1,8 +1,4 @@
-"""Torch tensors and JAX arrays reach NKI as they are, and fall back when declined.
-
-Host arrays stand in for a device's: their adapter is told that they are on Neuron,
-and may not look at their memory.
-"""
+"""Torch tensors and JAX arrays reach NKI as they are, and fall back when declined."""
 
 import dataclasses
 import sys
@@ -13,12 +9,13 @@ import jax
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import portakern as pk
-from portakern import _dispatch
 from portakern._libraries.jax.adapter import LIBRARY as JAX
-from portakern._libraries.torch import eager
 from portakern._libraries.torch.adapter import LIBRARY as TORCH
+from tests.backends.nki.stand_ins import exposed_kernels, on_neuron
 from tests.backends.nki.targets import TARGET
 from tests.support import cases, checks
 from tests.support.cases import (
@@ -33,23 +30,16 @@ from tests.support.targets import from_torch, to_torch
 
 SHAPE = Shape((2,), 4, 2, 5, 9, 8)
 FRAMEWORKS = {
-    "torch": (TORCH, to_torch, from_torch),
-    "jax": (JAX, jax.numpy.asarray, np.asarray),
+    "torch": (to_torch, from_torch),
+    "jax": (jax.numpy.asarray, np.asarray),
 }
 
 
 @pytest.fixture(params=FRAMEWORKS)
 def neuron(request, chip):
     """A target that names no back end, so that the arrays choose."""
-    library, put, get = FRAMEWORKS[request.param]
-    with (
-        mock.patch.object(library, "native_backend", return_value="nki"),
-        mock.patch.object(library, "host_view", return_value=None),
-        mock.patch.object(library, "footprint", return_value=None),
-        # As for any tensor on a device, NumPy cannot borrow its memory.
-        mock.patch.object(eager, "as_numpy_views", side_effect=TypeError),
-        mock.patch.object(_dispatch, "_reported", set()),
-    ):
+    put, get = FRAMEWORKS[request.param]
+    with on_neuron(request.param):
         operations = (*TARGET.operations, "sparse_attention")
         yield dataclasses.replace(
             TARGET, backend=None, put=put, get=get, operations=operations
@@ -159,6 +149,60 @@ def test_a_kernel_that_does_not_build_falls_back(neuron, chip, rng):
     chip.generation = 2
     with pytest.warns(pk.FallbackWarning, match="could not build .* needs Trn2"):
         checks.check_attention(neuron, *qkv(rng, SHAPE))
+    checks.check_attention(neuron, *qkv(rng, SHAPE))
+    assert chip.launches == ["attention"], "a build that failed is not tried again"
+
+
+def compile_recording(function):
+    """Give a compiled function, and the operators that its compiler has to lower."""
+    operators = set()
+
+    def record(graph, _):
+        operators.update(str(node.target) for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=record)
+    return torch.compile(function, backend=backend, fullgraph=True), operators
+
+
+@pytest.mark.parametrize("neuron", ["torch"], indirect=True)
+def test_torch_compile_sees_kernels_in_place_of_the_operator(neuron, rng):
+    def layer(q, k, v, cos, sin, position):
+        out = pk.attention(pk.rope(q, cos, sin), k, v, causal=True, q_offset=position)
+        return out, pk.lightning_indexer(q, k, q[..., 0], 3)
+
+    arrays = *qkv(rng, SHAPE), *tables(rng, (5, 4)), np.array([1, 4])
+    q, *others = map(to_torch, arrays)
+    q.requires_grad_()
+    compiled, operators = compile_recording(layer)
+    with exposed_kernels():
+        results = [run(q, *others) for run in (layer, compiled)]
+        results = [(*x, *torch.autograd.grad(x[0].sum(), q)) for x in results]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert "nki_model.launch.default" in operators
+    assert not any("portakern" in name for name in operators)
+
+
+@pytest.mark.parametrize("neuron", ["torch"], indirect=True)
+def test_torch_compile_sees_the_fallback_too(neuron, chip, rng):
+    chip.generation, tensors = 2, [*map(to_torch, qkv(rng, SHAPE))]
+    compiled, operators = compile_recording(lambda *x: pk.attention(*x, causal=True))
+    with exposed_kernels(), pytest.warns(pk.FallbackWarning, match="needs Trn2"):
+        out = compiled(*tensors)
+    expected = pk.attention(*tensors, causal=True, backend="portable")
+    torch.testing.assert_close(out, expected)
+    assert not any("portakern" in name or "nki" in name for name in operators)
+
+
+def test_torch_compile_keeps_the_operator_on_other_devices(rng):
+    tensors = [*map(to_torch, qkv(rng, SHAPE))]
+    compiled, operators = compile_recording(
+        lambda *x: pk.attention(*x, backend="portable")
+    )
+    with exposed_kernels():
+        out = compiled(*tensors)
+    torch.testing.assert_close(out, pk.attention(*tensors, backend="portable"))
+    assert "portakern.run.default" in operators
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from portakern_nki.runtime import installation
 from tests.backends.nki import model
 
 CURE = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
+CORES = "NEURON_LOGICAL_NC_CONFIG"
 
 
 @pytest.fixture
@@ -78,11 +80,43 @@ def test_nki_with_nothing_to_run_on(install, compiler, reason):
         portakern_nki.describe()
 
 
-def test_describes_a_device(install):
+@pytest.fixture
+def device(install, monkeypatch):
     install(nki=("0.7.0", MODULES), neuronx_cc=("2.27.1", {}))
-    with mock.patch.object(installation.glob, "glob", return_value=["/dev/neuron0"]):
-        description = portakern_nki.describe()
-    assert description == "NKI 0.7.0, neuronx-cc 2.27.1, Neuron devices: 1"
+    monkeypatch.setattr(installation.glob, "glob", lambda _: ["/dev/neuron0"])
+    monkeypatch.delenv(CORES, raising=False)
+    monkeypatch.delenv("NEURON_CC_FLAGS", raising=False)
+
+
+def test_describes_a_device(device, monkeypatch):
+    monkeypatch.setenv(CORES, "2")
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--lnc=2")
+    expected = f"NKI 0.7.0, neuronx-cc 2.27.1, Neuron devices: 1, {CORES}=2"
+    assert portakern_nki.describe() == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({}, f"not set; .*export {CORES}=2"),
+        ({CORES: "4"}, f"is '4'; .*export {CORES}=2"),
+        ({"NEURON_CC_FLAGS": "-O1 --logical-nc-config 1"}, f"export {CORES}=1"),
+        ({CORES: "2", "NEURON_CC_FLAGS": "--lnc=1"}, "asks the compiler for 1"),
+    ],
+)
+def test_the_core_count_must_be_the_compilers(device, monkeypatch, settings, reason):
+    for setting in settings.items():
+        monkeypatch.setenv(*setting)
+    with pytest.raises(DeclinedError, match=reason):
+        portakern_nki.describe()
+    x = np.ones((2, 2), np.float32)
+    with pytest.raises(pk.BackendError, match=reason):
+        pk.attention(x, x, x, backend="nki")
+
+
+@pytest.mark.parametrize("page", ["README.rst", "docs/neuron.rst"])
+def test_the_recipes_set_the_core_count(page):
+    assert f"export {CORES}=2" in (Path(__file__).parents[3] / page).read_text()
 
 
 def test_a_simulation_is_described_as_one(chip):
