@@ -36,9 +36,10 @@ def _jax() -> Any:
     if find_spec("jax") is None or find_spec("libneuronxla") is None:
         raise _AbsentError("jax-neuronx is not installed")
     jax = importlib.import_module("jax")
-    if jax.default_backend() != "neuron":
-        # Another framework in this process may hold the cores.
-        raise _AbsentError(f"JAX runs on {jax.default_backend()}, not on Neuron")
+    try:
+        jax.devices("neuron")
+    except RuntimeError as error:  # Another framework may hold the cores.
+        raise _AbsentError(f"JAX cannot open a Neuron device ({error})") from error
     return jax
 
 

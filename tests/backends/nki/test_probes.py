@@ -24,6 +24,11 @@ def test_not_tried_without_the_framework(name):
         assert probes.PROBES[name]().startswith("not tried: ")
 
 
+def test_not_tried_without_a_device_for_jax():
+    with mock.patch.object(probes, "find_spec"):
+        assert probes.PROBES["jax.jit"]().startswith("not tried: JAX cannot open")
+
+
 # Eager JAX compiles each operation, and differs from the jitted probe in nothing else.
 @pytest.mark.parametrize("name", [x for x in probes.PROBES if "JAX" not in x])
 def test_passes_where_booleans_arrive_as_bytes(chip, frameworks, name):
