@@ -1,6 +1,5 @@
 """One adapter per array library, found by the type of an array."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
@@ -12,7 +11,12 @@ import numpy as np
 from portakern._contract.dtypes import Array
 from portakern._contract.namespaces import namespace_of
 from portakern._contract.shelter import import_whole
-from portakern._libraries.base import Library, RecordingLibrary, is_compiling
+from portakern._libraries.base import (
+    Library,
+    RecordingLibrary,
+    is_compiling,
+    loaded_torch,
+)
 from portakern._libraries.mlx import MlxLibrary
 from portakern._libraries.numpy import LIBRARY as NUMPY
 from portakern._libraries.numpy import NumpyLibrary
@@ -103,7 +107,7 @@ def find_library(value: object) -> Library | None:
 
 
 def _adapt(value: object) -> Library | None:
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     if torch is not None and isinstance(value, torch.Tensor):
         # torch.compile can follow an import statement, but no other way to import.
         if not is_compiling():

@@ -242,9 +242,25 @@ class RecordingLibrary(Library):
         )
 
 
+def _has_torch() -> bool:
+    return sys.modules.get("torch") is not None
+
+
+# Tracing it would walk sys.modules, which grows if that wakes CuPy's lazy modules.
+_has_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def loaded_torch() -> Any:
+    if not _has_torch():
+        return None
+    import torch
+
+    return torch
+
+
 def is_compiling() -> bool:
     """Say whether ``torch.compile`` is tracing. PyTorch may be absent, or too old."""
-    compiler: Any = getattr(sys.modules.get("torch"), "compiler", None)
+    compiler: Any = getattr(loaded_torch(), "compiler", None)
     return hasattr(compiler, "is_compiling") and bool(compiler.is_compiling())
 
 

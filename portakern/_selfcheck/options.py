@@ -74,8 +74,13 @@ def weights(x: Inputs, _: str) -> Results:
 
 
 def unrounded(x: Inputs, backend: str) -> Results:
-    out = x.q.astype(acc_dtype(x.q))
-    return (pk.attention(x.q, x.k, x.v, causal=True, out=out, backend=backend),)
+    """Keep a wider result, and then take wider queries, with key heads as a batch."""
+    wide = x.q.astype(acc_dtype(x.q))
+    rows = wide.reshape(len(x.k), -1, *wide.shape[1:]), x.k[:, None], x.v[:, None]
+    return (
+        pk.attention(x.q, x.k, x.v, causal=True, out=wide.copy(), backend=backend),
+        pk.attention(*rows, causal=True, backend=backend),
+    )
 
 
 def seed_array(x: Inputs, backend: str) -> Results:

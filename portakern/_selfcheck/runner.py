@@ -2,12 +2,14 @@
 
 import importlib
 import multiprocessing
+import re
 import time
 import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any
@@ -26,6 +28,7 @@ from portakern._selfcheck.cases import (
     Case,
 )
 from portakern._selfcheck.inputs import SHAPES, Inputs, make_inputs
+from portakern._selfcheck.neuron import PROBES
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 _NKI_FLOAT32_TOLERANCE = 3e-4
@@ -61,9 +64,11 @@ def check(
             flush=True,
         )
         verdicts = Counter(_verdicts(backend, cases))
+        if backend == "nki" and not names:
+            verdicts.update(map(_probe, PROBES))
         counts = (f"{count} {verdict}" for verdict, count in verdicts.items())
         print(f"{backend}: {', '.join(counts)}")
-        passed &= verdicts.keys() <= {"ok", "unsupported"}
+        passed &= verdicts.keys() <= {"ok", "unsupported", "not tried"}
     print("\nPassed." if passed else "\nFAILED.")
     return passed
 
@@ -79,6 +84,15 @@ def _verdicts(backend: str, cases: list[tuple[str, str, str]]) -> Iterator[str]:
         if verdict == "ERROR" and backend == "cupy":
             heir = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         yield verdict
+
+
+def _probe(name: str) -> str:
+    try:
+        said = PROBES[name]()
+    except RuntimeError as error:
+        said = f"ERROR: {error}"
+    print(f"{name:41}{said}", flush=True)
+    return re.split("[:,]", said)[0]
 
 
 def _guarded(labels: Sequence[str], judge: Callable[[], str]) -> str:
@@ -112,7 +126,9 @@ def _check_case(backend: str, operation: str, shape: str, dtype: str) -> str:
     times = ["", ""]
     if case.formula:
         plain = partial(case.formula, xp, _convert(inputs, xp, FLOATS[dtype].acc_dtype))
-        times = [f"{_best_time(call, xp) * 1e3:.3f} ms" for call in (ours, plain)]
+        times[0] = f"{_best_time(ours, xp) * 1e3:.3f} ms"
+        with suppress(ImportError, RuntimeError):  # Only the formulas need cuBLAS.
+            times[1] = f"{_best_time(plain, xp) * 1e3:.3f} ms"
     errors = f"{error:.1e}", f"{limit:.1e}"
     print(_LINE.format(*labels, *errors, *times, verdict), flush=True)
     return verdict

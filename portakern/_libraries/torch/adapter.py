@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import Any, cast
 
 import array_api_compat.torch
@@ -36,6 +37,7 @@ from portakern._libraries.torch.eager import (
 )
 from portakern._libraries.torch.encoding import decode, encode
 from portakern._libraries.torch.merge import recorded_merge
+from portakern._libraries.torch.neuron import expose_kernels
 from portakern._libraries.torch.quantize import recorded_quantize
 from portakern._libraries.torch.refusals import Constant, refuse_gradient
 from portakern._libraries.torch.views import ORDINARY
@@ -215,3 +217,5 @@ def _vjp(function: Callable[..., Results], *inputs: Array) -> tuple[Results, Any
 
 _run.register_autograd(_backward, setup_context=_save)
 flops.register(torch.ops.portakern.run)
+if find_spec("torch_neuronx") is not None:
+    expose_kernels(_run, LIBRARY.native_backend)

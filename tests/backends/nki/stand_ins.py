@@ -1,7 +1,6 @@
 """Host arrays in place of a Neuron device's."""
 
 import contextlib
-import sys
 from unittest import mock
 
 import torch
@@ -30,9 +29,6 @@ def on_neuron(framework):
 @contextlib.contextmanager
 def exposed_kernels():
     """Do for a while what the adapter does where torch-neuronx is installed."""
-    # Dynamo walks sys.modules, which would grow if that woke CuPy's lazy modules.
-    for module in list(sys.modules.values()):
-        isinstance(module, torch.Tensor)
     with torch.library._scoped_library("portakern", "FRAGMENT") as library:
         expose_kernels(adapter._run, adapter.LIBRARY.native_backend, library)
         yield

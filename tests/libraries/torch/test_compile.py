@@ -1,6 +1,8 @@
 """Calls under ``torch.compile``, and under PyTorch's other tracers."""
 
 import copy
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -224,3 +226,27 @@ def test_a_replay_warns_under_compile(rng):
         pytest.warns(pk.FallbackWarning, match="cos, sin"),
     ):
         results_and_gradients(compiled, inputs)
+
+
+def test_compiling_wakes_no_lazy_module(monkeypatch):
+    """CuPy's would import others, while the compiler is walking ``sys.modules``."""
+
+    class Lazy(types.ModuleType):
+        @property
+        def __class__(self):
+            if (
+                sys._getframe(1)
+                .f_globals["__name__"]
+                .startswith("torch._dynamo.variables")
+            ):
+                woken.append(self)
+            return types.ModuleType
+
+    woken, x = [], torch.ones(2, 4, 8)
+    monkeypatch.setitem(sys.modules, "lazy", Lazy("lazy"))
+    torch.compile(
+        lambda x: pk.attention(x, x, x, backend="portable"),
+        fullgraph=True,
+        backend="eager",
+    )(x)
+    assert not woken
