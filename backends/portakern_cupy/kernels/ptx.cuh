@@ -9,9 +9,13 @@ namespace ptx {
 
 __device__ __forceinline__ char* shared_memory() {
   extern __shared__ __align__(128) char bytes[];
-  unsigned address = __cvta_generic_to_shared(bytes);
-  // Otherwise sm_90 code derives the address from the block's place in its cluster
-  // wherever it is used, several times in each step of a loop.
+  return bytes;
+}
+
+// The same at the cost of a register. Otherwise sm_90 code derives the address from the
+// block's place in its cluster wherever it is used, several times in a step of a loop.
+__device__ __forceinline__ char* held_shared_memory() {
+  unsigned address = __cvta_generic_to_shared(shared_memory());
   asm("" : "+r"(address));
   return static_cast<char*>(__cvta_shared_to_generic(address));
 }

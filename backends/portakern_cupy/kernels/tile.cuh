@@ -21,7 +21,7 @@ struct Tiling {
   template <class Layout>
   static DEVICE Layout& shared() {
     static_assert(sizeof(Layout) <= kSharedBytes, "the host asks for too little");
-    return *reinterpret_cast<Layout*>(ptx::shared_memory());
+    return *reinterpret_cast<Layout*>(ptx::held_shared_memory());
   }
 };
 

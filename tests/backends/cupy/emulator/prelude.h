@@ -115,6 +115,7 @@ namespace ptx {
 
 using simt::shared_memory;
 
+inline char* held_shared_memory() { return shared_memory(); }
 inline const char* opaque(const char* pointer) { return pointer; }
 
 // Hardware may write at any time between here and the wait. Writing NaN now and the
