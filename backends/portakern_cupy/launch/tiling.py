@@ -312,6 +312,8 @@ def _spare_registers(kind: Pass, tiling: Tiling, variant: Variant | None) -> int
     numbers = tiling.warp_rows * columns // WARP
     if kind == "dkdv":  # Each of a lane's columns has its own lse.
         numbers += tiling.step // 4
+        if item == 2 and tiling.step == 64 and tiling.width > 64:
+            numbers += 32  # ptxas reads the rest of their RowStats along with it.
     if kind == "forward" and item == 4:  # Each of a lane's rows keeps a long sum.
         numbers += tiling.warp_rows // 4
     if kind == "forward" and item == 8:  # exp2 is a long polynomial.

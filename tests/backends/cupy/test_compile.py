@@ -178,6 +178,13 @@ def test_cubins(gpu, use, dim, dtype):
             assert cubin.opcodes(TENSOR_CORES) == TENSOR_CORES, launch.name
 
 
+def test_dk_and_dv_do_not_spill_at_heads_of_96():
+    """They would at the largest step, though their sums alone leave room for it."""
+    launch = main_loop.plain_launches(96, BFLOAT16)[2]
+    assert launch.name.startswith("attention_dkdv")
+    assert compile_once(launch.source, launch.name, 90).count("bytes spill stores") == 0
+
+
 @pytest.mark.parametrize(("dim", "dtype"), main_loop.HEADS)
 def test_main_loops_spend_little_on_integers_and_moves(dim, dtype):
     launches = main_loop.plain_launches(dim, dtype)
