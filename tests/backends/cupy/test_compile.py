@@ -157,6 +157,17 @@ def launches_of(gpu, use, dim, dtype):
 compile_once = cache(toolkit.compile_cubin)
 
 
+def check_main_loops(dim, dtype):
+    """Integer and move instructions are under 12% of a step."""
+    launches = main_loop.plain_launches(dim, dtype)
+    assert len(launches) == 3
+    for launch in launches:
+        code = compile_once(launch.source, launch.name, 90).instructions()
+        path = main_loop.interior_step(code, main_loop.work_of_a_step(launch.name))
+        counts = main_loop.integer_and_move(path)
+        assert counts.total() < 0.12 * len(path), (launch.name, len(path), counts)
+
+
 @pytest.mark.parametrize(
     ("gpu", "use", "dim", "dtype"), CASES, ids=lambda x: getattr(x, "__name__", None)
 )
@@ -176,6 +187,9 @@ def test_cubins(gpu, use, dim, dtype):
             and np.dtype(dtype).itemsize == 2
         ):
             assert cubin.opcodes(TENSOR_CORES) == TENSOR_CORES, launch.name
+    # A test of its own might run in another process, and compile these again.
+    if (gpu, use) == ("H100", training) and (dim, dtype) in main_loop.HEADS:
+        check_main_loops(dim, dtype)
 
 
 def test_dk_and_dv_do_not_spill_at_heads_of_96():
@@ -183,17 +197,6 @@ def test_dk_and_dv_do_not_spill_at_heads_of_96():
     launch = main_loop.plain_launches(96, BFLOAT16)[2]
     assert launch.name.startswith("attention_dkdv")
     assert compile_once(launch.source, launch.name, 90).count("bytes spill stores") == 0
-
-
-@pytest.mark.parametrize(("dim", "dtype"), main_loop.HEADS)
-def test_main_loops_spend_little_on_integers_and_moves(dim, dtype):
-    launches = main_loop.plain_launches(dim, dtype)
-    assert len(launches) == 3
-    for launch in launches:
-        code = compile_once(launch.source, launch.name, 90).instructions()
-        path = main_loop.interior_step(code, main_loop.work_of_a_step(launch.name))
-        counts = main_loop.integer_and_move(path)
-        assert counts.total() < 0.12 * len(path), (launch.name, len(path), counts)
 
 
 @pytest.mark.parametrize("gpu", ["H100", "A100"])
