@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import portakern as pk
+from portakern._libraries import library_of
 from portakern._plans.signature import MOST_PLANS, plans_for
 from tests.backends.cupy.emulator import emulate
 from tests.support import arguments, oracle
@@ -181,6 +182,7 @@ def test_every_repeat_finds_its_plan_and_no_plan_keeps_an_array(function, put):
         made += results if type(results) is tuple else [results]
         return [weakref.ref(x) for x in made]
 
+    library_of("x", put(np.ones(1)))  # The call that finds an adapter makes no views.
     gc.freeze()  # The search for cycles below need not walk what earlier tests left.
     references, good = [], 0
     for given in arguments.every_call(function):

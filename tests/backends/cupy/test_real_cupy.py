@@ -11,7 +11,7 @@ from tests.backends.cupy import toolkit
 def test_the_scenarios():
     toolkit.installed("cupy-cuda13x", "cupy")
     mock = "tests.backends.cupy.mock_runtime"
-    tests = "-m", "pytest", "-q", f"{mock.replace('.', '/')}/scenarios.py"
+    tests = "-m", "pytest", "-q", f"{mock.replace('.', '/')}/test_scenarios.py"
     command = [sys.executable, "-m", mock, *tests]
     done = subprocess.run(command, cwd=host_time.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
