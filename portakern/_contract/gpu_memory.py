@@ -25,8 +25,8 @@ class GpuMemory(Protocol):
     def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
         """Allocate a contiguous array, at a multiple of `ALIGNMENT`."""
 
-    def workspace(self, device: int, size: int) -> tuple[object, int]:
-        """Return an owner, which is dropped after the launches, and an address."""
+    def workspaces(self, device: int, sizes: list[int]) -> tuple[object, list[int]]:
+        """Return their owner, to drop after the launches, and their addresses."""
 
     def stream(self, device: int) -> int | None:
         """Return the handle of the library's current stream, or None for CuPy's."""

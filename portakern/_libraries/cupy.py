@@ -43,12 +43,12 @@ def _float8_bits(xp: Any, values: Array) -> Array:
 
 class CupyLibrary(Library):
     has_current_device = True
-    empty = cupy.ndarray
+    module = cupy
 
     def call_on_views(self, function: Any, arguments: Any, options: Any) -> Any:
         if type(arguments[0]) is tuple:  # A merge is array code.
             return None
-        return replay(self.empty, function, arguments, options)
+        return replay(self.module, function, arguments, options)
 
     def check(self, name: str, array: Array) -> int:
         return int(array.device.id)

@@ -28,12 +28,14 @@ def replays_for(*signature: object) -> list[_Replay | None]:
     return []
 
 
-def replay(empty: Any, function: Any, arguments: Any, options: Any) -> Any:
-    """Make the call, or return None. With ``out=``, a plan must compare addresses."""
+def replay(cupy: Any, function: Any, arguments: Any, options: Any) -> Any:
+    """Make the call, or return None. Only a plan checks ``out=`` or changes device."""
     first = arguments[0]
     signature = [function, *options]
     addresses: list[int] = []
     if watched.starts is not None or options.get("out") is not None:
+        return None
+    if first.data.device_id != cupy.cuda.runtime.getDevice():
         return None
     if not _sign((*arguments, *options.values()), type(first), signature, addresses):
         return None
@@ -50,9 +52,11 @@ def replay(empty: Any, function: Any, arguments: Any, options: Any) -> Any:
     if found[0] is None:
         return None
     launch, inputs, kinds, is_tuple = found[0]
-    with first.device:
-        results = [empty(*kind) for kind in kinds]
-        launch([addresses[i] for i in inputs] + [x.data.ptr for x in results])
+    places, results = [*map(addresses.__getitem__, inputs)], []
+    for shape, dtype in kinds:
+        results.append(result := cupy.ndarray(shape, dtype))
+        places.append(result.data.ptr)
+    launch(places)
     return tuple(results) if is_tuple else results[0]
 
 
@@ -62,9 +66,10 @@ def _sign(
     for value in values:
         kind = type(value)
         if kind is array:
-            addresses.append(address := value.data.ptr)
+            pointer = value.data
+            addresses.append(address := pointer.ptr)
             # Arguments that shared an address when they were watched must do so again.
-            place = address % ALIGNMENT, addresses.index(address), value.device.id
+            place = address % ALIGNMENT, addresses.index(address), pointer.device_id
             into += value.shape, value.strides, value.dtype, place
         elif kind in SCALARS:
             into += kind, value

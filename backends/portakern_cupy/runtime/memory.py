@@ -1,9 +1,12 @@
 """CuPy's own arrays, pool and stream."""
 
+from operator import attrgetter
 from typing import Any
 
 from portakern._contract.dtypes import Array
 from portakern._contract.gpu_memory import is_captured
+
+_ADDRESS = attrgetter("ptr")
 
 
 class CupyMemory:
@@ -19,12 +22,12 @@ class CupyMemory:
     def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
         return self._cupy.empty(shape, dtype)
 
-    def workspace(self, device: int, size: int) -> tuple[object, int]:
+    def workspaces(self, device: int, sizes: list[int]) -> tuple[object, list[int]]:
         """The pool reuses memory only on the stream that it was allocated on."""
         cuda = self._cupy.cuda
         is_graph = is_captured(cuda.get_current_stream(device))
-        pointer = cuda.malloc_async(size) if is_graph else cuda.alloc(size)
-        return pointer, pointer.ptr
+        pointers = [*map(cuda.malloc_async if is_graph else cuda.alloc, sizes)]
+        return pointers, [*map(_ADDRESS, pointers)]
 
     def stream(self, device: int) -> None:
         return None

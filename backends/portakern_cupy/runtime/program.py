@@ -58,11 +58,10 @@ class Program:
 
     def launch(self, memory: GpuMemory, addresses: list[int]) -> None:
         """Start the kernels. `addresses` has all but those of the workspaces."""
-        gpu, owners = self._gpu, []
-        for size in self._workspaces:
-            owner, address = memory.workspace(gpu.index, size)
-            owners.append(owner)
-            addresses.append(address)
+        gpu = self._gpu
+        if self._workspaces:
+            _owner, places = memory.workspaces(gpu.index, self._workspaces)
+            addresses += places
         handle = memory.stream(gpu.index)
         stream = None if handle is None else gpu.stream(handle)
         for function, grid, block, shared, template, dtype, pointers in self._launches:

@@ -26,9 +26,9 @@ class TorchMemory:
     def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=_cuda(device))
 
-    def workspace(self, device: int, size: int) -> tuple[object, int]:
-        tensor = self.empty(device, (size,), "uint8")
-        return tensor, tensor.data_ptr()
+    def workspaces(self, device: int, sizes: list[int]) -> tuple[object, list[int]]:
+        tensors = [self.empty(device, (size,), "uint8") for size in sizes]
+        return tensors, [x.data_ptr() for x in tensors]
 
     def stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)

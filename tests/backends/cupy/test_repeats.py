@@ -20,6 +20,7 @@ SHAPE = Shape((2,), 4, 1, 1, 300, 32)
 @pytest.fixture
 def machine():
     with emulate() as machine:
+        machine.current = machine.device.id
         yield machine
 
 
@@ -106,9 +107,11 @@ def test_a_new_machine_inherits_no_replay(machine, rng):
     assert other.kernels() == machine.kernels()
 
 
-@pytest.mark.parametrize(("given", "plans"), [(False, 1), (True, 3)])
-def test_what_a_repeat_skips(machine, rng, given, plans):
-    machine.dry = True
+@pytest.mark.parametrize(
+    ("given", "current", "plans"), [(False, 0, 1), (True, 0, 3), (False, 1, 3)]
+)
+def test_what_a_repeat_skips(machine, rng, given, current, plans):
+    machine.dry, machine.current = True, current
     with counting(Route, "execute") as runs, counting(Program, "__init__") as links:
         for _ in range(3):
             q, k, v = map(machine.put, cases.qkv(rng, SHAPE, "float16"))

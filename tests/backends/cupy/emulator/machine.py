@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import contextmanager, nullcontext
+from threading import get_ident
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -37,11 +38,11 @@ class Device:
         }
 
     def __enter__(self):
-        self.entered.append(True)
+        self.entered.append(get_ident())
         return self
 
     def __exit__(self, *details):
-        self.entered.pop()
+        self.entered.remove(get_ident())
 
 
 class DeviceArray(np.ndarray):
@@ -51,7 +52,9 @@ class DeviceArray(np.ndarray):
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self.ctypes.data)
+        return SimpleNamespace(
+            ptr=self.ctypes.data, device_id=self.device and self.device.id
+        )
 
     def get(self):
         return np.array(self)
@@ -131,7 +134,9 @@ class RawKernel:
     def __call__(self, grid, block, arguments, shared_mem=0, stream=None):
         machine = self._machine
         (blocks,), (threads,), (struct,) = grid, block, arguments
-        assert machine.device.entered, "the arrays' device must be made current"
+        assert machine.current_device() == machine.device.id, (
+            "the arrays' device must be made current"
+        )
         assert type(struct) is np.ndarray
         assert struct.size == 1
         limit = self.max_dynamic_shared_size_bytes
@@ -161,6 +166,7 @@ class Machine:
     def __init__(self, hardware):
         self.hardware = hardware
         self.device = Device(hardware)
+        self.current = 1  # Outside any ``with``, another device is the current one.
         self.order = None  # One of ORDERS. By default, launches take turns.
         self.edit = lambda source: source  # For planting faults.
         self.watch_banks = False  # Stop tiled kernels at any bank conflict. Slow.
@@ -179,6 +185,7 @@ class Machine:
             compiler=SimpleNamespace(CompileException=SyntaxError),
             runtime=SimpleNamespace(
                 is_hip=False,
+                getDevice=self.current_device,
                 driverGetVersion=lambda: 13000,
                 getDeviceProperties=lambda _: {"name": b"Emulator"},
             ),
@@ -189,10 +196,18 @@ class Machine:
         return SimpleNamespace(get_function=kernels.__getitem__)
 
     def empty(self, shape, dtype):
-        assert self.device.entered, "the arrays' device must be made current"
+        assert self.current_device() == self.device.id, (
+            "the arrays' device must be made current"
+        )
         array = memory.empty(shape, dtype, poison=not self.dry)
         self.allocations.append(array.nbytes)
         return _on_device(array)
+
+    def current_device(self):
+        return self.device.id if get_ident() in self.device.entered else self.current
+
+    def ndarray(self, shape, dtype):
+        return self.empty(shape, dtype)
 
     def _alloc(self, size):
         array = self.empty((size,), np.uint8)
@@ -219,8 +234,7 @@ def emulate(gpu="H100", processors=FEW_PROCESSORS):
     from portakern._libraries.cupy import CupyLibrary
 
     class Adapter(CupyLibrary):
-        def empty(self, shape, dtype):
-            return machine.empty(shape, dtype)
+        module = property(lambda _: machine)
 
         def for_temporaries(self):
             return nullcontext()
