@@ -12,6 +12,7 @@ from portakern._contract.calls import KeyedCall, Result
 from portakern._contract.dropout import threshold
 from portakern._contract.dtypes import Array
 from portakern._contract.fields import Spec
+from portakern._contract.gpu_memory import ALIGNMENT
 from portakern._contract.key_range import Band
 from portakern_cupy.jobs import (
     ABSENT,
@@ -28,7 +29,7 @@ from portakern_cupy.jobs import (
 
 Describe: TypeAlias = Callable[[Array], Tensor]
 
-VECTOR_BYTES = 16
+VECTOR_BYTES = ALIGNMENT  # A reused launch knows no more of an address than this.
 
 _LONGEST = 2**30 - 2**20  # so that a position plus a length plus a tile fits an int
 

@@ -13,7 +13,8 @@ class CupyMemory:
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
 
-    def device(self, array: Array) -> int:
+    @staticmethod
+    def device(array: Array) -> int:
         return int(array.device.id)
 
     def locate(self, array: Array) -> tuple[int, tuple[int, ...]]:

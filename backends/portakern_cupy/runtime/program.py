@@ -23,6 +23,7 @@ from portakern._contract.gpu_memory import (
     watched,
 )
 from portakern_cupy.runtime.gpu import Gpu, Hardware, gpu_at
+from portakern_cupy.runtime.memory import CupyMemory
 from portakern_cupy.runtime.queue import SLOT_BITS, Enqueue, Launch, LaunchQueue
 
 MOST_PROGRAMS = 16  # for each form
@@ -115,7 +116,7 @@ class _Programs:
 
     def __call__(self, call: Call) -> Results:
         lender = memory_of(call.q)
-        gpu = gpu_at(lender.device(call.q) if lender else call.q.device.id)
+        gpu = gpu_at((lender or CupyMemory).device(call.q))
         memory = lender or gpu.memory
         arrays, addresses = [], []
         layouts: list[Any] = []
