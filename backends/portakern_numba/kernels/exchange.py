@@ -104,7 +104,8 @@ def adopt(links: int, arguments: int, count: int) -> int:
 
     tensor = stack_words(1)
     failed = call_address(_address(links, _WRAP), managed, tensor) & _C_INT
-    return 0 if failed else int(read(tensor, 0))
+    adopted: int = 0 if failed else read(tensor, 0)
+    return adopted
 
 
 def release(managed: int) -> int:

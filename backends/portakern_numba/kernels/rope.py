@@ -86,7 +86,7 @@ def rotate(job: RopeJob, scratch: RopeScratch, task: int) -> None:
     weight_step, axis = dim * across_heads, 1 if by_token else 2
     strides = job.x.strides[axis], job.out.strides[axis]
     if by_token:
-        steps = Steps(strides[0], strides[1], 0, weight_step, int(not across_heads))
+        steps = Steps(strides[0], strides[1], 0, weight_step, 0 if across_heads else 1)
     else:
         steps = Steps(strides[0], strides[1], job.tiling.table_pitch, 0, 1)
     runs, length = (tokens, heads) if by_token else (heads, tokens)

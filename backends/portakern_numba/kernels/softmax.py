@@ -114,20 +114,21 @@ def finish_softmax(job: Any, scratch: Any, block: Block) -> None:
     for row in range(block.rows):
         head, query = head_of(block, row), query_of(block, row)
         row_max, row_sum = maxima[row], sums[row]
+        total = row_sum * 1.0  # with the sink, in float64
         if job.sinks.address:
             sink = rebase(maxima, locate(job.sinks, head, 0, 0))[0]
             if sink != -inf and row_sum != 0:
                 sums[row] = row_sum + math.exp(sink - row_max)
             if sink > row_max:
-                row_max, row_sum = sink, row_sum * math.exp(row_max - sink) + 1
+                row_max, total = sink, row_sum * math.exp(row_max - sink) + 1
             elif sink != -inf:
-                row_sum += math.exp(sink - row_max)
+                total = row_sum + math.exp(sink - row_max)
         if job.lse.address:
             lse = rebase(maxima, locate(job.lse, block.batch, head, query))
-            log_sum = math.log(row_sum)
+            log_sum = math.log(total)
             lse[0] = row_max + log_sum
             if job.lse.strides[3]:
-                lse[1] = (row_max - lse[0]) + log_sum if row_sum else 0.0
+                lse[1] = (row_max - lse[0]) + log_sum if total else 0.0
 
 
 @inline

@@ -1,7 +1,7 @@
 """Choose attention's kernels, once the key range and the strides are known."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from portakern._contract.calls import AttentionCall
@@ -51,15 +51,10 @@ class Planner:
         precision, kv = precision_of(form.q), form.kv
         acc_dtype, stored = precision.acc_dtype, kv.k.dtype
         is_sparse = form.indices is not None
-        self.extras = extras = has_extras(form.scoring) or kv.is_cache or is_sparse
-        self.may_decode, self.paired = may_decode, pair_dtype(form) is not None
-        # All of them now, so that no later shape stalls to compile.
-        self.tiled = load_kernel(
-            "attention.attend", acc_dtype, pair_dtype(form), extras
-        )
-        if may_decode:
-            self.decode = load_kernel("decode.attend", acc_dtype, stored, extras)
-            self.staged_decode = load_kernel("decode.attend", acc_dtype, None, extras)
+        self.extras = has_extras(form.scoring) or kv.is_cache or is_sparse
+        self.stored, self.pair_dtype = stored, pair_dtype(form)
+        self.may_decode, self.paired = may_decode, self.pair_dtype is not None
+        self.tiled: Kernel | None = None  # until a plan needs it
 
         self.precision, self.floor = precision, mask_floor(form.scoring)
         self.q_shape, self.kv_heads, self.value_dim = (
@@ -80,6 +75,14 @@ class Planner:
             self.find_launches = memoise(form, plan, *strides, *BLOCK_SIZES)
         elif form.q.shape[2] > 1 and may_be_packed(form.scoring.keys):
             self.find_launches = self._find_packed
+
+    @cached_property
+    def _decoders(self) -> list[Kernel]:
+        """Load the staged one and the one that reads in place: strides choose."""
+        return [
+            load_kernel("decode.attend", self.precision.acc_dtype, stored, self.extras)
+            for stored in (None, self.stored)
+        ]
 
     def _plan_grid(self, band: Band, *strides: _Strides) -> list[Launch]:
         return [self._plan(band, self.q_shape, band.width, self.may_decode, strides)]
@@ -160,11 +163,16 @@ class Planner:
         contiguous = step == v_strides[3] == self.itemsize
         if decodes:
             in_place = contiguous and not self.ragged
-            kernel = self.decode if in_place else self.staged_decode
+            kernel = self._decoders[in_place]
         else:
             close = max(abs(key_stride), abs(v_strides[2])) <= CLOSE_STRIDE
             pays = close or tiling.rows <= FEW_ROWS
-            kernel = self.tiled
+            kernel = self.tiled = self.tiled or load_kernel(
+                "attention.attend",
+                self.precision.acc_dtype,
+                self.pair_dtype,
+                self.extras,
+            )
             in_place = contiguous and pays and self.is_operand
         work = work_per_key * (keys + KEYS_PER_ROW)
         return kernel, band, tiling, in_place, None, scratch, tasks, work

@@ -31,10 +31,8 @@ from portakern_numba.simd.compiler import (
     BYTE,
     INT32,
     WORD,
-    call,
     call_llvm,
     link_and_optimise,
-    lower_function,
 )
 from portakern_numba.simd.fields import (
     ABSENT,
@@ -47,6 +45,7 @@ from portakern_numba.simd.fields import (
     word_count,
 )
 from portakern_numba.simd.float_mode import emit_enter, emit_leave
+from portakern_numba.simd.lowering import call, lower_function
 from portakern_numba.simd.vector import FLOATS
 from portakern_numba.target import TARGET, Target
 
@@ -78,21 +77,20 @@ def build_module(
         _emit_unpack(entry, fill_block)
         _emit_run_alone(entry, fill_block, words, run_task, target)
         _emit_run_shared(entry, fill_block, words)
-        return link_and_optimise(entry, [lowered.library], target)
+        return link_and_optimise(entry, target)
 
 
 def build_plain(module_name: str) -> Any:
     """Return the LLVM module that exports a kernel module's functions of words."""
     source = importlib.import_module(f"portakern_numba.kernels.{module_name}")
-    entry, libraries = ir.Module(module_name), []
+    entry = ir.Module(module_name)
     with global_compiler_lock:
         for function in (getattr(source, name) for name in source.__all__):
             count = function.__code__.co_argcount
             lowered = lower_function(function, [types.int64] * count, "alwaysinline")
             builder, arguments = _begin(entry, function.__name__, *[WORD] * count)
             builder.ret(call(builder, lowered, arguments))
-            libraries.append(lowered.library)
-        return link_and_optimise(entry, libraries, TARGET)
+        return link_and_optimise(entry, TARGET)
 
 
 def _begin(module: Any, name: str, *arg_types: Any) -> tuple[Any, Any]:
@@ -161,7 +159,7 @@ def _unpack_value(builder: Any, kind: Any, value: Any, words: Any, none: Any) ->
     """The block starts as zeros, which is also what None becomes."""
     with builder.if_then(builder.icmp_unsigned("!=", value, none)):
         if kind == TENSOR:
-            _unpack_array(builder, value, words)
+            builder.call(_array_unpacker(builder.module), [value, words])
         elif isinstance(kind, FieldsType):
             for index, (_, field, offset) in enumerate(kind.layout()):
                 if field != ABSENT:
@@ -175,6 +173,16 @@ def _unpack_value(builder: Any, kind: Any, value: Any, words: Any, none: Any) ->
             builder.store(builder.bitcast(double, WORD), words)
         else:
             builder.store(_integer(builder, value), words)
+
+
+def _array_unpacker(module: Any) -> Any:
+    """A copy for each of a job's arrays would be an eighth of a kernel's code."""
+    if "unpack_array" not in module.globals:
+        builder, arguments = _begin(module, "unpack_array", ADDRESS, WORDS)
+        builder.function.attributes.add("noinline")
+        _unpack_array(builder, *arguments)
+        builder.ret(WORD(0))
+    return module.globals["unpack_array"]
 
 
 def _unpack_array(builder: Any, array: Any, words: Any) -> None:

@@ -1,10 +1,11 @@
-"""Use Numba to type and lower functions, and leave LLVM to run once per kernel.
+"""Define what kernels may call, and leave LLVM to run once per kernel.
 
 ``numba.njit`` optimises and emits every function, and then again inside each of
 its callers. It also auto-vectorises and unrolls loops that are explicit already.
 Together those cost several times the compile time and gain nothing.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -12,23 +13,17 @@ from typing import Any, NamedTuple, TypeVar
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, compiler
-from numba.core.codegen import CodeLibrary
-from numba.core.registry import cpu_target
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import lower_builtin
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, signature
 
 from portakern._contract.shelter import stop_if_unwanted
+from portakern_numba.simd import lowering
 from portakern_numba.target import Target
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 ADDRESS = BYTE.as_pointer()
-_NEEDLESS = (
-    *("inline_closure_likes", "inline_inlinables", "inline_overloads", "with_lifting"),
-    *("find_literally", "literal_unroll", "LiteralPropagation", "annotate_types"),
-)
 _FOR_PAIRS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
@@ -98,21 +93,19 @@ def _compiled(
         return needs_extras and not any(getattr(x, "has_extras", 0) for x in arg_types)
 
     def result_type(*args: Any) -> Any:
-        return args[0] if is_skipped(args) else specialise(*args).signature.return_type
+        return args[0] if is_skipped(args) else specialise(*args).result_type
 
     @cache
     def specialise(*arg_types: Any) -> Any:
         chosen: Callable[..., Any] = function
         if any(getattr(x, "reads_bfloat16", False) for x in arg_types):
             chosen = _FOR_PAIRS.get(function, function)
-        return lower_function(chosen, arg_types, attribute)
+        return lowering.lower_function(chosen, arg_types, attribute)
 
     def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
         if is_skipped(sig.args):
             return args[0]
-        result = specialise(*sig.args)
-        context.add_linking_libs([result.library])
-        return call(builder, result, args)
+        return lowering.call(builder, specialise(*sig.args), args)
 
     _register(function, result_type, lower)
     return function
@@ -133,70 +126,30 @@ def _register(
         return None if result is None else signature(result, *args)
 
     template = type("Template", (AbstractTemplate,), {"key": key, "generic": generic})
-    infer_global(key, types.Function(template))
-    lower_builtin(key, *(operands or [types.VarArg(types.Any)]))(lower)
+    lowering.TYPINGS.register_global(key, types.Function(template))
+    lowering.LOWERINGS.lower(key, *(operands or [types.VarArg(types.Any)]))(lower)
 
 
-class _Unoptimised(CodeLibrary):  # type: ignore[misc]
-    """Holds a function's IR just as Numba lowers it."""
+def _stand_in(built_in: Callable[..., Any], comparison: Any) -> None:
+    """Numba's own ``min`` and ``max`` would each be compiled apart."""
 
-    def __init__(self, name: str, attribute: str) -> None:
-        super().__init__(cpu_target.target_context.codegen(), name)
-        self.attribute = attribute
-        self.callees: list[Any] = []
-        self.text = ""
+    def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        kind = sig.return_type
+        beats = context.get_function(comparison, signature(types.boolean, kind, kind))
+        best, *others = (
+            context.cast(builder, *each, kind)
+            for each in zip(args, sig.args, strict=True)
+        )
+        for other in others:
+            best = builder.select(beats(builder, (other, best)), other, best)
+        return best
 
-    def add_ir_module(self, module: Any) -> None:
-        for function in module.functions:
-            if not function.is_declaration and function.linkage in ("", "external"):
-                function.attributes.add(self.attribute)
-        self.text = cgutils.normalize_ir_text(str(module))
-
-    def add_linking_library(self, library: Any) -> None:
-        self.callees.append(library)
-
-    def finalize(self) -> None:
-        self._finalized = True
-
-    def get_llvm_str(self) -> str:
-        return self.text
-
-    def get_function(self, name: str) -> Any:
-        raise NotImplementedError("the function is not linked yet")
-
-    def get_asm_str(self) -> str:
-        raise NotImplementedError("the function is not linked yet")
+    lowering.STAND_INS[built_in] = lower
+    _register(lower, lowering.common_type, lower)
 
 
-class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
-    """Numba's pipeline, less the passes for what kernels never use."""
-
-    def define_pipelines(self) -> list[Any]:
-        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
-        pipeline.passes = [x for x in pipeline.passes if x[0].name() not in _NEEDLESS]
-        pipeline.finalize()
-        return [pipeline]
-
-
-def lower_function(function: Any, arg_types: Sequence[Any], attribute: str) -> Any:
-    stop_if_unwanted()
-    flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    flags.no_rewrites = True
-    flags.nrt = False
-    flags.error_model = "numpy"  # Kernels cannot raise.
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    library = _Unoptimised(function.__name__, attribute)
-    return compiler.compile_extra(
-        *contexts, function, tuple(arg_types), None, flags, {}, library, _Compiler
-    )
-
-
-def call(builder: Any, lowered: Any, args: Sequence[Any]) -> Any:
-    """Emit a call of a result of `lower_function`."""
-    return cpu_target.target_context.call_internal_no_propagate(
-        builder, lowered.fndesc, lowered.signature, args
-    )[1]
+_stand_in(min, operator.lt)
+_stand_in(max, operator.gt)
 
 
 def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
@@ -207,20 +160,16 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
     )
 
 
-def link_and_optimise(entry: Any, libraries: list[Any], target: Target) -> Any:
-    """Join entry points with `libraries` and their callees, and optimise."""
+def link_and_optimise(entry: Any, target: Target) -> Any:
+    """Join entry points with all that they call, and optimise."""
     stop_if_unwanted()
-    module = llvm.parse_assembly(str(entry))
-    exported = {f.name for f in module.functions if not f.is_declaration}
-    pending, linked = list(libraries), set()
-    while pending:
-        library = pending.pop()
-        if library not in linked:
-            linked.add(library)
-            module.link_in(_module_of(library))
-            pending.extend(getattr(library, "callees", ()))
     machine = target.machine()
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    entry.triple, entry.data_layout = target.triple, str(machine.target_data)
+    module, *others = map(llvm.parse_assembly, [*lowering.texts_for(entry), str(entry)])
+    for other in others:
+        module.link_in(other)
+    module.triple = target.triple
+    exported = {f.name for f in entry.functions if not f.is_declaration}
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name not in exported:
             symbol.linkage = "internal"
@@ -241,10 +190,3 @@ def _refuse_numba_symbols(module: Any) -> None:
     for symbol in (*module.functions, *module.global_variables):
         if symbol.is_declaration and symbol.name.startswith(("numba", "NRT", "_ZN")):
             raise RuntimeError(f"the code needs {symbol.name}, from Numba's runtime")
-
-
-def _module_of(library: Any) -> Any:
-    if isinstance(library, _Unoptimised):
-        return llvm.parse_assembly(library.text)
-    # One of Numba's own helpers, such as min.
-    return llvm.parse_assembly(str(library._get_module_for_linking()))

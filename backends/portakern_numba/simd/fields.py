@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import lower_getattr_generic
+from numba.core.typing.templates import AttributeTemplate
 
 from portakern_numba.jobs import EXTRAS
 from portakern_numba.simd.compiler import ADDRESS, WORD, Value, primitive
+from portakern_numba.simd.lowering import LOWERINGS, TYPINGS
 from portakern_numba.simd.pointer import PointerType
 from portakern_numba.simd.vector import FLOATS, model_as, resize_float
 
@@ -103,7 +103,7 @@ def scratch_type(record: type, acc_dtype: str, stored: str) -> FieldsType:
     )
 
 
-@infer_getattr
+@TYPINGS.register_attr
 class _FieldTyping(AttributeTemplate):  # type: ignore[misc]
     key = FieldsType
 
@@ -134,7 +134,7 @@ def _read_field(context: Any, builder: Any, record: Any, words: Any, name: str) 
     return builder.trunc(word(0), ir.IntType(1)) if kind is types.boolean else word(0)
 
 
-lower_getattr_generic(FieldsType)(_read_field)
+LOWERINGS.lower_getattr_generic(FieldsType)(_read_field)
 
 
 @primitive(lambda _: types.boolean)
