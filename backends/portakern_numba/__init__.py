@@ -9,15 +9,26 @@ from portakern._contract.backend import Operation
 from portakern._contract.dtypes import EIGHT_BITS, FLOATS
 from portakern_numba.launch.attention import prepare_attention
 from portakern_numba.launch.backward import prepare_backward, prepare_sparse_backward
+from portakern_numba.launch.catalogue import list_kernels
 from portakern_numba.launch.exchange import prepare_exchange
 from portakern_numba.launch.indexer import prepare_indexer
 from portakern_numba.launch.merge import merge_parts
 from portakern_numba.launch.rope import prepare_rope
 from portakern_numba.launch.sparse import prepare_sparse
 from portakern_numba.runtime.host import require_host
+from portakern_numba.runtime.loading import is_stored, store
 from portakern_numba.target import TARGET
 
-__all__ = ["DTYPES", "OPERATIONS", "describe", "merge_parts", "prepare_exchange"]
+__all__ = [
+    "DTYPES",
+    "OPERATIONS",
+    "describe",
+    "is_stored",
+    "list_kernels",
+    "merge_parts",
+    "prepare_exchange",
+    "store",
+]
 
 _RANGES = (
     "q_offset behind ahead start stop q_offsets starts stops "

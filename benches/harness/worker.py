@@ -47,32 +47,41 @@ class Worker:
 
 
 @contextmanager
-def start(release: Path) -> Iterator[Callable[..., Any]]:
-    """Give a function that sends a request's name and arguments to a new worker."""
+def importing(release: Path) -> Iterator[dict[str, str]]:
+    """Give the variables that make a new process import this release."""
     with tempfile.TemporaryDirectory() as first:
         # The release may have benchmarks too, and these must come before them.
         Path(first, "benches").symlink_to(ROOT / "benches")
         paths = os.pathsep.join(map(str, (first, release, release / "backends")))
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            env=os.environ | {"PYTHONPATH": paths},
+        yield {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1"}
+
+
+@contextmanager
+def start(release: Path) -> Iterator[Callable[..., Any]]:
+    """Give a function that sends a request's name and arguments to a new worker."""
+    with (
+        importing(release) as variables,
+        subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            env=os.environ | variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-        ) as process:
+        ) as process,
+    ):
 
-            def ask(*request: object) -> Any:
-                assert process.stdin
-                assert process.stdout
-                pickle.dump(request, process.stdin)
-                process.stdin.flush()
-                if not process.stdout.peek():  # type: ignore[attr-defined]
-                    raise SystemExit(f"the worker for {release} has failed")
-                return pickle.load(process.stdout)
+        def ask(*request: object) -> Any:
+            assert process.stdin
+            assert process.stdout
+            pickle.dump(request, process.stdin)
+            process.stdin.flush()
+            if not process.stdout.peek():  # type: ignore[attr-defined]
+                raise SystemExit(f"the worker for {release} has failed")
+            return pickle.load(process.stdout)
 
-            for found in ask("locate"):
-                if not found.is_relative_to(release.resolve()):
-                    raise SystemExit(f"imported {found} instead of {release}'s own")
-            yield ask
+        for found in ask("locate"):
+            if not found.is_relative_to(release.resolve()):
+                raise SystemExit(f"imported {found} instead of {release}'s own")
+        yield ask
 
 
 def _serve() -> None:

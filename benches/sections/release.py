@@ -3,6 +3,8 @@
 Two processes take turns, both with this checkout's benchmarks. The ratio is the earlier
 release's time over this checkout's: the median over the rounds, with half the
 interquartile range. Run nothing else on the machine meanwhile.
+
+With --startup, each turn is a first call in a new process with an empty cache.
 """
 
 import argparse
@@ -24,7 +26,7 @@ from benches.harness.section import Settings
 from benches.harness.timing import QUICK, THOROUGH, Timing, alternate, format_seconds
 from benches.harness.workload import Array, Workload
 from benches.peers import BY_OPERATION
-from benches.sections import targets
+from benches.sections import startup, targets
 
 _LINE = "{:34}  {:9}  {:9}  {}"
 
@@ -54,7 +56,24 @@ def compare(
             return _LINE.format(name, "", "", f"refused then: {results}")
         check(f"portakern {when}", work, results, expected)
     turns = {when: partial(ask, "turn") for when, ask in workers.items()}
-    now, then = alternate(turns, settings.effort.in_short_turns()).values()
+    return _line(name, *alternate(turns, settings.effort.in_short_turns()).values())
+
+
+def compare_first_calls(
+    name: str, work: Workload, folders: Mapping[str, Path], settings: Settings
+) -> str:
+    def first_call(folder: Path) -> float:
+        with tempfile.TemporaryDirectory() as cache, worker.importing(folder) as paths:
+            return startup.in_new_process(work, settings.backend, cache, **paths)["cpu"]
+
+    rounds = [
+        [first_call(folder) for folder in folders.values()]
+        for _ in range(settings.effort.rounds)
+    ]
+    return _line(name, *zip(*rounds, strict=True))
+
+
+def _line(name: str, now: Sequence[float], then: Sequence[float]) -> str:
     ratio = Timing.of([old / new for old, new in zip(then, now, strict=True)])
     times = (format_seconds(Timing.of(each).median) for each in (now, then))
     return _LINE.format(name, *times, f"{ratio.median:.2f}x ±{ratio.spread / 2:.0%}")
@@ -77,12 +96,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("release", metavar="COMMIT_OR_FOLDER")
     add("filters", nargs="*", metavar="NAME", help="run cases whose name has this text")
     add("-q", "--quick", action="store_true", help="take a third as many turns")
+    add("--startup", action="store_true", help="compare the CPU time of first calls")
     add("--backend", default="numba", choices=("numba", "portable"))
     options = parser.parse_intermixed_args(argv)
     effort = QUICK if options.quick else THOROUGH
     settings = Settings(options.backend, effort, False, options.filters)
     works = {case.name: case.work for case in targets.CASES}
     works |= {name: duel.work for name, duel in duels.BY_NAME.items()}
+    if options.startup:
+        works = startup.CASES
     names = list(filter(settings.selects, works))
     if not names:
         raise SystemExit(f"no case's name contains any of {settings.filters}")
@@ -97,7 +119,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"now: {ROOT}\nthen: {options.release}")
         print(_LINE.format("Case", "Now", "Then", "Then over now"))
         for name in names:
-            print(compare(name, works[name], workers, settings), flush=True)
+            if options.startup:
+                line = compare_first_calls(name, works[name], folders, settings)
+            else:
+                line = compare(name, works[name], workers, settings)
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -43,10 +43,7 @@ def run(settings: Settings) -> Iterator[Row]:
     for name in filter(settings.selects, CASES):
         with tempfile.TemporaryDirectory() as cache:
             first, *later = (
-                fresh.measure(
-                    __name__, CASES[name], settings.backend, PORTAKERN_CACHE_DIR=cache
-                )
-                for _ in range(4)
+                in_new_process(CASES[name], settings.backend, cache) for _ in range(4)
             )
         yield {
             "name": name,
@@ -56,17 +53,26 @@ def run(settings: Settings) -> Iterator[Row]:
         }
 
 
-def _time_call(work: Workload, backend: str) -> float:
+def in_new_process(
+    work: Workload, backend: str, cache: str, **variables: str
+) -> dict[str, float]:
+    variables["PORTAKERN_CACHE_DIR"] = cache
+    return dict(fresh.measure(__name__, work, backend, **variables))
+
+
+def _time_call(work: Workload, backend: str) -> tuple[float, float]:
+    """Return the seconds that pass, and those that the process spends on a CPU."""
     # Backward's forward pass must not load the compiler before the clock starts.
     call = work.bind(work.make_inputs(), backend, forward_backend="portable")
-    start = time.perf_counter()
+    start, spent = time.perf_counter(), time.process_time()
     call()
-    return time.perf_counter() - start
+    return time.perf_counter() - start, time.process_time() - spent
 
 
 def _measure(work: Workload, backend: str) -> dict[str, float]:
     other = replace(work, batch=2, dim=80, layout="bshd")
-    return {"call": _time_call(work, backend), "new_shape": _time_call(other, backend)}
+    seconds, cpu = _time_call(work, backend)
+    return {"call": seconds, "cpu": cpu, "new_shape": _time_call(other, backend)[0]}
 
 
 if __name__ == "__main__":

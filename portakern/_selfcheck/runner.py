@@ -3,12 +3,13 @@
 import importlib
 import multiprocessing
 import re
+import sys
 import time
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import product
@@ -16,9 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from portakern._contract.dtypes import FLOATS, Array
+from portakern._contract import get_num_threads
+from portakern._contract.backend import DeclinedError
+from portakern._contract.dtypes import EIGHT_BITS, FLOATS, Array
 from portakern._dispatch import BackendError, FallbackWarning
 from portakern._libraries import library_of
+from portakern._precompile import OPERATIONS, fill_cache
 from portakern._selfcheck.cases import (
     CACHES,
     CASES,
@@ -63,7 +67,11 @@ def check(
             _LINE.format("operation", "shape", "dtype", *titles, "").rstrip(),
             flush=True,
         )
-        verdicts = Counter(_verdicts(backend, cases))
+        judged = _verdicts(backend, cases)
+        verdicts = Counter([next(judged)])  # One result comes before the long wait.
+        if backend == "numba" and not names:
+            _compile_on_all_cores(dtypes or FLOATS)
+        verdicts.update(judged)
         if backend == "nki" and not names:
             verdicts.update(map(_probe, PROBES))
         counts = (f"{count} {verdict}" for verdict, count in verdicts.items())
@@ -71,6 +79,18 @@ def check(
         passed &= verdicts.keys() <= {"ok", "unsupported", "not tried"}
     print("\nPassed." if passed else "\nFAILED.")
     return passed
+
+
+def _compile_on_all_cores(dtypes: Collection[str]) -> None:
+    """The cases compile whatever this leaves out, and report what fails."""
+    if get_num_threads() == 1:
+        return
+    if any(dtype != "float64" for dtype in dtypes):
+        dtypes = [*dtypes, *EIGHT_BITS]
+    with suppress(DeclinedError, OSError, NotImplementedError, BrokenExecutor):
+        for line in fill_cache(OPERATIONS, dtypes):
+            if sys.stderr.isatty():  # The next line writes over it.
+                print(f"{line:79}", end="\r", file=sys.stderr, flush=True)
 
 
 def _verdicts(backend: str, cases: list[tuple[str, str, str]]) -> Iterator[str]:

@@ -302,6 +302,13 @@ def alter(folder, code):
         file.write(code)
 
 
+NOTING_THE_CACHE = """
+def qk_norm_rope(*arrays, _rope=qk_norm_rope, **options):
+    import os, pathlib
+    files = os.listdir(os.environ["PORTAKERN_CACHE_DIR"])
+    pathlib.Path(__file__).with_name("seen").write_text(str(files))
+    return _rope(*arrays, **options)
+"""
 WITHOUT_SOME_CALLS = """
 del sparse_attention
 def attention(*arrays, _attention=attention, **options):
@@ -321,6 +328,13 @@ def test_every_case_is_timed_beside_another_release(copy, capsys):
     for name, line in zip(names, lines[3:], strict=True):
         assert line.startswith(name)
         assert ("refused then" if name.startswith(refused) else "x ±") in line
+
+
+def test_first_calls_are_timed_in_each_release_with_an_empty_cache(copy, capsys):
+    alter(copy, NOTING_THE_CACHE)
+    release.main([str(copy), "--startup", "--quick", "--backend=portable", "qk_norm"])
+    assert "x ±" in capsys.readouterr().out.splitlines()[3]
+    assert (copy / "portakern" / "seen").read_text() == "[]"
 
 
 def test_a_release_with_wrong_results_is_never_timed(copy):

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +13,9 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from portakern._contract.backend import DeclinedError
-from portakern._contract.shelter import sheltered
+from portakern._contract.shelter import sheltered, with_room
 from portakern_numba.runtime.builtin import builtin
-from portakern_numba.runtime.cache import cached
+from portakern_numba.runtime.cache import cached, find, folders
 from portakern_numba.runtime.host import require_host
 from portakern_numba.target import TARGET
 
@@ -44,12 +45,15 @@ _Lead = ctypes.CFUNCTYPE(_WORD, _ADDRESS, _ADDRESS, _ADDRESS, _WORD)
 _Watch = ctypes.CFUNCTYPE(_WORD, _ADDRESS, _ADDRESS, _WORD)
 
 _TOO_LARGE = "there is not enough scratch memory for the call; check its shapes"
+_NOTICE = "portakern: compiling CPU kernels, a few seconds each; later runs reuse them"
 
-_Key = tuple[str, ...]
+Key = tuple[str, ...]
+SHARING, EXCHANGE = ("sharing",), ("exchange",)
+
 _engines: list[Any] = []  # They own the code's memory.
-_loaded: dict[_Key, dict[str, int]] = {}  # the addresses of functions, by name
+_loaded: dict[Key, dict[str, int]] = {}  # the addresses of functions, by name
 # A reason and its cause. The empty key's is a failure to import Numba.
-_failed: dict[_Key, tuple[str, Exception]] = {}
+_failed: dict[Key, tuple[str, Exception]] = {}
 
 
 class Kernel(NamedTuple):
@@ -68,27 +72,47 @@ class Sharing(NamedTuple):
     take_seat: int  # an address, for OpenMP to call
 
 
+def key_of(
+    name: str, acc_dtype: str, stored: str | None = None, extras: bool = False
+) -> Key:
+    return name, acc_dtype, stored or acc_dtype, "extras" if extras else "plain"
+
+
 @cache
 def load_kernel(
     name: str, acc_dtype: str, stored: str | None = None, extras: bool = False
 ) -> Kernel:
     """Return ``kernels.<name>``, which sums in `acc_dtype` and reads `stored`."""
     load_sharing()  # Now, so that nothing is left to fail between two launches.
-    lead, *_ = _load(Sharing._fields, "sharing")
+    lead, *_ = _load(Sharing._fields, *SHARING)
     links = None, lead, MemoryError, _TOO_LARGE
-    build = "extras" if extras else "plain"
-    addresses = _load(Kernel._fields, name, acc_dtype, stored or acc_dtype, build)
+    addresses = _load(Kernel._fields, *key_of(name, acc_dtype, stored, extras))
     return Kernel(*(builtin(name, address, links) for address in addresses))
 
 
 @cache
 def load_sharing() -> Sharing:
-    lead, watch, take_seat = _load(Sharing._fields, "sharing")
+    lead, watch, take_seat = _load(Sharing._fields, *SHARING)
     return Sharing(_Lead(lead), _Watch(watch), take_seat)
 
 
 def load_exchange() -> list[int]:
-    return _load(("view", "adopt", "release"), "exchange")
+    return _load(("view", "adopt", "release"), *EXCHANGE)
+
+
+def is_stored(key: Key) -> bool:
+    return find("-".join(key)) is not None
+
+
+def store(key: Key) -> None:
+    """Compile into the cache, or decline. It is for a process that does only this."""
+    with _declining(key, f"build {'-'.join(key)}"):
+        cached("-".join(key), partial(with_room, partial(_compile, *key)))
+    if not is_stored(key):
+        raise DeclinedError(
+            f"it cannot write to {' or '.join(map(str, folders()))}; "
+            "set PORTAKERN_CACHE_DIR to a folder that it can"
+        )
 
 
 def _load(functions: tuple[str, ...], *key: str) -> list[int]:
@@ -100,12 +124,24 @@ def _load(functions: tuple[str, ...], *key: str) -> list[int]:
     return [_loaded[key][name] for name in functions]
 
 
-def _load_once(functions: tuple[str, ...], key: _Key) -> None:
+def _load_once(functions: tuple[str, ...], key: Key) -> None:
     if key in _loaded:  # by the job that this one waited for
         return
+
+    def build() -> bytes:
+        _announce()
+        return _compile(*key)
+
     with _declining(key, f"build {'-'.join(key)}"):
-        code = cached("-".join(key), lambda: _compile(*key))
-        _loaded[key] = _link(code, functions)
+        _loaded[key] = _link(cached("-".join(key), build), functions)
+
+
+@cache
+def _announce() -> None:
+    """Tell someone at a terminal why nothing happens, once."""
+    with suppress(AttributeError, OSError, ValueError):  # It may be None, or closed.
+        if sys.stderr.isatty():
+            print(_NOTICE, file=sys.stderr, flush=True)
 
 
 def _link(code: bytes, functions: tuple[str, ...]) -> dict[str, int]:
@@ -123,7 +159,7 @@ def _link(code: bytes, functions: tuple[str, ...]) -> dict[str, int]:
 
 
 @contextmanager
-def _declining(key: _Key, action: str) -> Iterator[None]:
+def _declining(key: Key, action: str) -> Iterator[None]:
     """Decline on any failure, and from then on without trying: it takes seconds."""
     _decline_if_failed(key)
     try:
@@ -140,7 +176,7 @@ def _declining(key: _Key, action: str) -> Iterator[None]:
     _decline_if_failed(key)
 
 
-def _decline_if_failed(key: _Key) -> None:
+def _decline_if_failed(key: Key) -> None:
     if key in _failed:
         reason, error = _failed[key]
         raise DeclinedError(reason) from error

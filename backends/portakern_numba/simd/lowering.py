@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from llvmlite import ir
+from numba import types
 from numba.core import callconv, cgutils, cpu, imputils, lowering, typeinfer
 from numba.core.bytecode import ByteCode, FunctionIdentity
 from numba.core.compiler import Flags
@@ -24,7 +25,6 @@ from numba.core.interpreter import Interpreter
 from numba.core.ir import Return
 from numba.core.registry import cpu_target
 from numba.core.targetconfig import ConfigStack
-from numba.core.types import BaseTuple, IntegerLiteral
 from numba.core.typing import context, mathdecl, templates
 
 from portakern._contract.shelter import stop_if_unwanted
@@ -87,7 +87,8 @@ def _without_methods(registry: Any) -> Any:
 
 def _is_member(container: Any, index: Any) -> bool:
     """Numba would compile a function apart for each such subscript."""
-    return isinstance(container, BaseTuple) and isinstance(index, IntegerLiteral)
+    is_constant = isinstance(index, types.IntegerLiteral)
+    return is_constant and isinstance(container, types.BaseTuple)
 
 
 class _Inferer(typeinfer.TypeInferer):  # type: ignore[misc]

@@ -53,8 +53,8 @@ def at_moments(disturb, moments=MOMENTS):
     class Finder:
         def find_spec(name, *_):  # noqa: N805
             if name == "portakern_numba.kernels.sharing":
-                watch("simd.compiler", "lower_function", "typing")
-                watch("simd.compiler", "_module_of", "LLVM")
+                watch("simd.lowering", "lower_function", "typing")
+                watch("simd.lowering", "texts_for", "LLVM")
 
     def audit(event, arguments):
         if event == "import":

@@ -1,9 +1,13 @@
 """Whatever state the compile cache is in, the result is right."""
 
+import io
+import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +19,7 @@ from portakern_numba.runtime import cache, loading
 from tests.backends.numba.calls import NUMBA, ROPE_KEY
 from tests.support import cases, checks
 from tests.support.cases import Shape
+from tests.support.spies import spy_on_loads
 
 # Only compiling imports Numba.
 CALL = """
@@ -157,6 +162,92 @@ def test_an_unusable_folder_gives_way_to_the_next(tmp_path, monkeypatch):
     cache.cached("kernel", lambda: b"code")
     assert cache.cached("kernel", lambda: b"rebuilt") == b"code"
     assert len(list((tmp_path / ".cache" / "portakern").iterdir())) == 1
+
+
+def age(path, days, read=None):
+    now = time.time()
+    times = [now - 24 * 3600 * x for x in (days if read is None else read, days)]
+    os.utime(path, tuple(times), follow_symlinks=False)
+
+
+def store_as_another_version(folder, name):
+    with mock.patch.multiple(
+        cache, _AS_IMPORTED="0" * 24, _fingerprint=lambda: "0" * 24
+    ):
+        cache.cached(name, lambda: b"theirs")
+    return folder / f"{name}-{'0' * 24}.o"
+
+
+def test_a_build_evicts_only_what_another_version_has_long_left_unused(folder):
+    cache.cached("ours", lambda: b"code")
+    names = "stale", "recent", "read-only", "damaged"
+    stale, recent, read, damaged = (store_as_another_version(folder, x) for x in names)
+    damaged.write_bytes(b"\x7fELF, or anything else that a user has named like ours")
+    (folder / "notes.o").write_bytes(stale.read_bytes())
+    (folder / stale.name.replace("stale", "folder")).mkdir()
+    os.mkfifo(folder / stale.name.replace("stale", "pipe"))  # Reading it would hang.
+    (folder / stale.name.replace("stale", "link")).symlink_to(recent)
+    before = set(folder.iterdir())
+    for path in before:
+        age(path, 31)
+    age(recent, 29)
+    age(read, 31, read=1)
+
+    assert cache.cached("ours", lambda: b"rebuilt") == b"code"
+    assert set(folder.iterdir()) == before, "a warm start looks at no other file"
+    age(folder / cache._filename("ours"), 31)
+    cache.cached("new", lambda: b"code")
+    assert before - set(folder.iterdir()) == {stale}
+
+
+def test_a_use_keeps_a_file_from_eviction(folder):
+    path = store_as_another_version(folder, "kernel")
+    age(path, 31)
+    store_as_another_version(folder, "kernel")
+    assert time.time() - path.stat().st_mtime < 3600
+    cache.cached("new", lambda: b"code")
+    assert path.exists()
+
+
+@pytest.mark.parametrize("failing", ["os.utime", "pathlib.Path.unlink"])
+def test_files_of_other_users_do_no_harm(folder, failing):
+    cache.cached("ours", lambda: b"code")
+    store_as_another_version(folder, "kernel")
+    for path in folder.iterdir():
+        age(path, 31)
+    with mock.patch(failing, side_effect=PermissionError):
+        assert cache.cached("ours", lambda: b"rebuilt") == b"code"
+        assert cache.cached("new", lambda: b"new") == b"new"
+    assert cache.find("new") == b"new"
+
+
+@pytest.mark.parametrize("stream", ["terminal", "pipe", "closed", "none"])
+def test_only_a_terminal_is_told_of_compiling_and_only_once(folder, stream):
+    stderr = io.StringIO()
+    if stream == "terminal":
+        stderr.isatty = lambda: True
+    cache.cached("stored", lambda: b"code")
+    if stream == "closed":
+        stderr.close()
+    said = []
+    with (
+        mock.patch("sys.stderr", None if stream == "none" else stderr),
+        mock.patch.multiple(
+            loading, _compile=lambda _: b"code", _link=lambda *_: {}, _loaded={}
+        ),
+    ):
+        loading._announce.cache_clear()
+        for name in ("stored", "first", "second"):
+            loading._load((), name)
+            said.append(0 if stderr.closed else stderr.getvalue().count("compiling"))
+    assert said == ([0, 1, 1] if stream == "terminal" else [0, 0, 0])
+
+
+@pytest.mark.parametrize(("q_len", "kernel"), [(37, "attention"), (1, "decode")])
+def test_attention_loads_only_the_kind_of_kernel_that_it_runs(rng, q_len, kernel):
+    with spy_on_loads("attention_kernels") as loads:
+        checks.check_attention(NUMBA, *cases.qkv(rng, Shape((1,), 2, 2, q_len, 53)))
+    assert {load.name for load in loads} == {f"{kernel}.attend"}
 
 
 def test_new_shapes_strides_and_options_compile_nothing(rng, monkeypatch):

@@ -51,12 +51,12 @@ def check_declined(reason):
 
 @pytest.mark.usefixtures("uncached")
 def test_a_changed_internal_of_numba_is_met_only_once(monkeypatch):
-    import numba.core.compiler
+    import numba.core.typeinfer
 
-    monkeypatch.delattr(numba.core.compiler.Flags, "no_rewrites")
+    monkeypatch.delattr(numba.core.typeinfer.TypeInferer, "seed_argument")
     monkeypatch.setattr(loading, "_compile", mock.Mock(wraps=loading._compile))
-    error = check_declined(f"Numba {numba.__version__} .*no_rewrites")
-    assert "no_rewrites" in str(error.__cause__)
+    error = check_declined(f"Numba {numba.__version__} .*seed_argument")
+    assert "seed_argument" in str(error.__cause__)
     assert loading._compile.call_count == 1
 
 

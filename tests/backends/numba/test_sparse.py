@@ -56,7 +56,7 @@ def test_an_index_past_the_end_spoils_only_its_own_rows(
 
 
 PATCHES = {"neighbors.attend", "neighbors_backward.differentiate"}
-TILES = {"attention.attend", "decode.attend", "backward.differentiate"}
+TILES = {"attention.attend", "backward.differentiate"}
 
 
 @pytest.mark.parametrize(
