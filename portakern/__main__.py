@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
 
 import portakern
 from portakern._contract.backend import DeclinedError
@@ -64,7 +65,7 @@ def _compile(operations: Sequence[str], dtypes: Sequence[str]) -> int:
         print(f"Compiling for {load('numba').describe()}", flush=True)
         for line in fill_cache(operations, dtypes):
             print(line, flush=True)
-    except DeclinedError as reason:
+    except (DeclinedError, BrokenExecutor) as reason:
         print(f"The numba back end cannot compile: {reason}", file=sys.stderr)
         return 1
     print("The cache holds every kernel that was asked for.")

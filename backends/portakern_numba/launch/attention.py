@@ -56,7 +56,7 @@ def prepare_attention(form: AttentionCall, may_decode: bool = True) -> Run:
         if not return_rest:
             return out, lse
         # Only the tiled kernel rounds its logits as the backward one does.
-        decoded = any(each[0] is not planner.tiled for each in launches)
+        decoded = any(each[0] is not planner.load_tiled() for each in launches)
         if decoded and any_coarse(lse[..., 0]):
             return only_tiled()(call)
         return out, lse[..., 0], lse[..., 1]

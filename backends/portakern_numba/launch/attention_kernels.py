@@ -1,7 +1,7 @@
 """Choose attention's kernels, once the key range and the strides are known."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 from portakern._contract.calls import AttentionCall
@@ -46,15 +46,21 @@ _MOST_PACKED = 8
 _packed: dict[tuple[object, ...], list[Launch]] = {}
 
 
+def _load_decoders(acc_dtype: str, stored: str, extras: bool) -> list[Kernel]:
+    """Load the staged one and the one that reads in place, since strides choose."""
+    return [load_kernel("decode.attend", acc_dtype, x, extras) for x in (None, stored)]
+
+
 class Planner:
     def __init__(self, form: AttentionCall, may_decode: bool) -> None:
         precision, kv = precision_of(form.q), form.kv
         acc_dtype, stored = precision.acc_dtype, kv.k.dtype
         is_sparse = form.indices is not None
-        self.extras = has_extras(form.scoring) or kv.is_cache or is_sparse
-        self.stored, self.pair_dtype = stored, pair_dtype(form)
-        self.may_decode, self.paired = may_decode, self.pair_dtype is not None
-        self.tiled: Kernel | None = None  # until a plan needs it
+        self.extras = extras = has_extras(form.scoring) or kv.is_cache or is_sparse
+        self.may_decode, self.paired = may_decode, pair_dtype(form) is not None
+        tiled = "attention.attend", acc_dtype, pair_dtype(form), extras
+        self.load_tiled = cache(partial(load_kernel, *tiled))
+        self.load_decoders = cache(partial(_load_decoders, acc_dtype, stored, extras))
 
         self.precision, self.floor = precision, mask_floor(form.scoring)
         self.q_shape, self.kv_heads, self.value_dim = (
@@ -73,16 +79,17 @@ class Planner:
         if is_sparse:
             plan = partial(self._plan_lists, form)
             self.find_launches = memoise(form, plan, *strides, *BLOCK_SIZES)
-        elif form.q.shape[2] > 1 and may_be_packed(form.scoring.keys):
+            return  # The sizes of its blocks choose the kernel, and are in no form.
+        _, q_heads, q_len, _ = form.q.shape
+        is_packed = q_len > 1 and may_be_packed(form.scoring.keys)
+        if is_packed:
             self.find_launches = self._find_packed
-
-    @cached_property
-    def _decoders(self) -> list[Kernel]:
-        """Load the staged one and the one that reads in place: strides choose."""
-        return [
-            load_kernel("decode.attend", self.precision.acc_dtype, stored, self.extras)
-            for stored in (None, self.stored)
-        ]
+        # All that this form can need, so that no later call of it stalls to compile.
+        is_step = may_decode and q_heads // kv.kv_heads * q_len <= MOST_DECODE_ROWS
+        if is_step or (is_packed and may_decode):
+            self.load_decoders()
+        if not is_step or is_packed or form.return_rest:
+            self.load_tiled()
 
     def _plan_grid(self, band: Band, *strides: _Strides) -> list[Launch]:
         return [self._plan(band, self.q_shape, band.width, self.may_decode, strides)]
@@ -163,16 +170,11 @@ class Planner:
         contiguous = step == v_strides[3] == self.itemsize
         if decodes:
             in_place = contiguous and not self.ragged
-            kernel = self._decoders[in_place]
+            kernel = self.load_decoders()[in_place]
         else:
             close = max(abs(key_stride), abs(v_strides[2])) <= CLOSE_STRIDE
             pays = close or tiling.rows <= FEW_ROWS
-            kernel = self.tiled = self.tiled or load_kernel(
-                "attention.attend",
-                self.precision.acc_dtype,
-                self.pair_dtype,
-                self.extras,
-            )
+            kernel = self.load_tiled()
             in_place = contiguous and pays and self.is_operand
         work = work_per_key * (keys + KEYS_PER_ROW)
         return kernel, band, tiling, in_place, None, scratch, tasks, work

@@ -19,7 +19,7 @@ from portakern_numba.runtime import cache, loading
 from tests.backends.numba.calls import NUMBA, ROPE_KEY
 from tests.support import cases, checks
 from tests.support.cases import Shape
-from tests.support.spies import spy_on_loads
+from tests.support.spies import intercept, spy_on_loads
 
 # Only compiling imports Numba.
 CALL = """
@@ -248,6 +248,24 @@ def test_attention_loads_only_the_kind_of_kernel_that_it_runs(rng, q_len, kernel
     with spy_on_loads("attention_kernels") as loads:
         checks.check_attention(NUMBA, *cases.qkv(rng, Shape((1,), 2, 2, q_len, 53)))
     assert {load.name for load in loads} == {f"{kernel}.attend"}
+
+
+@pytest.mark.parametrize("q_len", [1, 4, 5, 600])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_preparing_loads_all_that_a_dense_call_runs(rng, q_len, is_packed):
+    """JAX prepares while it traces, and cannot hear Ctrl-C when it runs."""
+    q, k, v = cases.qkv(rng, Shape((1,), 4, 2, q_len, 2000))
+    starts = np.where(np.arange(q_len) < q_len - 1, 0, 1000)[None]  # a prompt, a step
+    options = {"key_range": (starts, starts + 1000)} if is_packed else {}
+
+    def run_prepared(run, call):
+        prepared = len(loads)
+        results = run(call)
+        assert len(loads) == prepared > 0
+        return results
+
+    with spy_on_loads("attention_kernels") as loads, intercept("numba", run_prepared):
+        checks.check_attention(NUMBA, q, k, v, **options)
 
 
 def test_new_shapes_strides_and_options_compile_nothing(rng, monkeypatch):
