@@ -4,9 +4,11 @@ PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 ARM := .venv-arm
+PYTHONS := 3.12 3.13 3.14 3.14t
+OTHERS := .venv-pythons
 
-.PHONY: demo test test-arm lint docs bench bench-bfloat16 bench-serving
-.PHONY: bench-patterns bench-dropins warm-kernels warm-bytecode
+.PHONY: demo test test-arm test-pythons lint docs bench bench-bfloat16 bench-serving
+.PHONY: bench-patterns bench-dropins bench-startup warm-kernels warm-bytecode
 
 demo: .venv/installed
 	$(BIN)/python -m portakern check
@@ -16,9 +18,9 @@ test: .venv/tools
 	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 \
 		$(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-# This runs while pip installs the tools, and so may fail. The tests repeat the check.
+# This runs while pip installs the tools, and so may fail. The tests compile the rest.
 warm-kernels: .venv/installed
-	-$(BIN)/python -m portakern check --backend numba > /dev/null
+	-PORTAKERN_NUM_THREADS=1 $(BIN)/python -m portakern compile > /dev/null
 
 # Or every test worker would compile the same modules at the same time.
 warm-bytecode: .venv/tools
@@ -30,6 +32,13 @@ test-arm: $(ARM)/installed
 	NUMBA_CPU_NAME=neoverse-n1 PORTAKERN_BFLOAT16=on PYTHONPATH=backends \
 		qemu-aarch64 -cpu max -L $(ARM)/aarch64-conda-linux-gnu/sysroot \
 		$(ARM)/bin/python3.11 -m tests.backends.numba.arm
+
+test-pythons: $(PYTHONS:%=test-python-%)
+
+# On the free-threaded build, an import that brings the GIL back warns, and so fails.
+test-python-%: $(OTHERS)/%/installed
+	PYTHONPATH=backends $(OTHERS)/$*/bin/python -W error -m portakern check
+	PYTHONPATH=backends $(OTHERS)/$*/bin/python -W error -m tests.backends.numba.pythons
 
 lint: .venv/tools
 	$(BIN)/ruff check .
@@ -62,12 +71,24 @@ bench-dropins: .venv/tools
 		--json docs/results/dropins/cpu.json
 	$(BIN)/python -m benches.report docs/results/dropins/cpu.json
 
+bench-startup: .venv/tools
+	$(BIN)/python -m benches -s startup --json docs/results/startup/cpu.json
+	$(BIN)/python -m benches.report docs/results/startup/cpu.json
+
 $(ARM)/installed: .venv/installed
 	micromamba create --quiet --yes --prefix $(abspath $(ARM)) --channel conda-forge \
 		--platform linux-aarch64 python=3.11 "sysroot_linux-aarch64>=2.28"
 	$(PIP) --target $(ARM)/lib/python3.11/site-packages --python-version 3.11 \
 		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
 		--only-binary :all: --upgrade numpy numba ml_dtypes array-api-compat pytest
+	touch $@
+
+.PRECIOUS: $(OTHERS)/%/installed
+$(OTHERS)/%/installed: pyproject.toml
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge pip \
+		$(if $(filter %t,$*),python-freethreading=$(*:t=),python=$* python-gil)
+	$(@D)/bin/python -m pip install --quiet --only-binary :all: \
+		numpy numba ml_dtypes array-api-compat pytest
 	touch $@
 
 .venv/installed: pyproject.toml

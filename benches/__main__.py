@@ -20,7 +20,6 @@ from benches.report.tables import terminal_line
 SECTIONS = (
     "targets",
     "workloads",
-    "startup",
     "memory",
     "agreement",
     "finetune",
@@ -36,7 +35,7 @@ ON_REQUEST: tuple[str, ...] = (
     "patterns",
     "grid_memory",
 )
-ON_REQUEST += ("dropin_calls", "dropin_models")
+ON_REQUEST += ("dropin_calls", "dropin_models", "startup")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
