@@ -24,6 +24,7 @@ def summary(outcome: Outcome) -> str:
     parts = [
         f"{n} {format_seconds(x['median'])}" for n, x in outcome["timings"].items()
     ]
+    parts.append(f"host {format_seconds(outcome['host_seconds'])}")
     parts += [f"{name} left out" for name in outcome["notes"]]
     if speedup:
         parts.append(f"{speedup:.2f}x {outcome['rival']}")

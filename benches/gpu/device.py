@@ -1,6 +1,9 @@
-"""The real GPU, timed with CUDA events."""
+"""The real GPU, timed by replaying CUDA graphs."""
 
+import timeit
 from collections.abc import Callable
+from functools import partial
+from statistics import median
 from typing import Any
 
 import cupy
@@ -12,13 +15,18 @@ from portakern._selfcheck.versions import describe_machine
 
 _TURN_SECONDS = 0.02
 _MOST_CALLS = 200
+_HOST_CALLS = 25
 
 
 class CudaDevice:
-    """CuPy and PyTorch both use the default stream, so one pair of events serves."""
+    """CuPy and PyTorch are given one stream, so that CuPy can capture them both."""
 
     def __init__(self, torch_name: str) -> None:
-        self.torch_name = torch_name
+        import torch
+
+        self.torch_name, self._stream = torch_name, cupy.cuda.Stream().use()
+        if torch_name == "cuda":
+            torch.cuda.set_stream(torch.cuda.get_stream_from_external(self._stream.ptr))
 
     def put(self, array: Array) -> Any:
         """Copy an array, keeping the order of its axes in memory."""
@@ -27,21 +35,35 @@ class CudaDevice:
         placed = cupy.asarray(bits).view(array.dtype)  # It takes float8 only as a view.
         return placed.transpose([order.index(axis) for axis in range(array.ndim)])
 
-    def seconds(self, call: Callable[[], object]) -> float:
-        """Time calls back to back, so the host counts only if it cannot keep up."""
-        count = min(int(_TURN_SECONDS / _time(call, 1)) + 1, _MOST_CALLS)
-        return _time(call, count)
+    def timer(self, call: Callable[[], object]) -> Callable[[], float]:
+        """Capture a turn of calls in a graph, whose replay owes nothing to Python."""
+        count = int(_TURN_SECONDS / self._replay(self._capture(call, 1), 1)) + 1
+        count = min(count, _MOST_CALLS)
+        return partial(self._replay, self._capture(call, count), count)
 
+    def host_seconds(self, call: Callable[[], object]) -> float:
+        """Time how long a call takes to return. All of them fit the driver's queue."""
+        self._stream.synchronize()
+        return median(timeit.repeat(call, number=1, repeat=_HOST_CALLS))
 
-def _time(call: Callable[[], object], count: int) -> float:
-    start, stop = cupy.cuda.Event(), cupy.cuda.Event()
-    call()  # Keeps the GPU busy while the first timed call is prepared.
-    start.record()
-    for _ in range(count):
-        call()
-    stop.record()
-    stop.synchronize()
-    return float(cupy.cuda.get_elapsed_time(start, stop)) / 1000 / count
+    def _capture(self, call: Callable[[], object], count: int) -> Any:
+        call()  # Fills the pools.
+        self._stream.begin_capture()
+        try:
+            for _ in range(count):
+                call()
+        finally:
+            graph = self._stream.end_capture()
+        return graph
+
+    def _replay(self, graph: Any, count: int) -> float:
+        start, stop = cupy.cuda.Event(), cupy.cuda.Event()
+        graph.launch(self._stream)  # Keeps the GPU busy while the next is launched.
+        start.record()
+        graph.launch(self._stream)
+        stop.record()
+        stop.synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, stop)) / 1000 / count
 
 
 if __name__ == "__main__":

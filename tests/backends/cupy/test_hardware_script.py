@@ -24,7 +24,10 @@ class Rehearsal:
     def __init__(self, machine):
         self.put = machine.put
 
-    def seconds(self, call):
+    def timer(self, call):
+        return lambda: 1.0
+
+    def host_seconds(self, call):
         return 1.0
 
 
