@@ -59,6 +59,9 @@ ITEMSIZE = {
     "int64": 8,
 }
 CACHE_LINE = 64
+# Rows farther apart than this compete for cache sets. It takes more if a product reads
+# only along them, a few at a time.
+CLOSE_STRIDE, CLOSE_FOR_ROWS = 256, 1024
 SCRATCH_ALIGNMENT = 128  # Each array is padded to two of the widest vectors.
 STEPS = 8  # addresses that are listed at once, even past the end of a list
 RADIX_BITS = 8
@@ -271,6 +274,7 @@ class BackwardScratch(NamedTuple):
     stops: Words
     key_rows: Words
     value_rows: Words
+    upcoming: Words
     dbias_rows: Words
     query_rows: Floats
     dout_rows: Floats

@@ -52,12 +52,12 @@ def planned(*moving: str, growing: bool = False) -> Callable[[Function], Functio
 
     def decorate(body: Function) -> Function:
         parameters = tuple(inspect.signature(body).parameters)
-        takes_parts = parameters[0] == "outs"
+        lead, takes_parts = parameters[0], parameters[0] == "outs"
 
         @wraps(body)
         def call(*arguments: Any, **options: Any) -> Any:
-            if not arguments and parameters[0] in options:
-                arguments = (options.pop(parameters[0]),)
+            if not arguments and lead in options:
+                arguments = (options.pop(lead),)
             if arguments and (kind := type(arguments[0])) is not ndarray:
                 if takes_parts and kind in (list, tuple) and arguments[0]:
                     kind, arguments = type(arguments[0][0]), _as_tuples(arguments)
@@ -71,9 +71,11 @@ def planned(*moving: str, growing: bool = False) -> Callable[[Function], Functio
             for value in values:
                 kind = type(value)
                 if kind is ndarray:
-                    signature += value.shape, value.dtype
+                    signature.append(value.shape)
+                    signature.append(value.dtype)
                 elif kind in SCALARS:
-                    signature += kind, value
+                    signature.append(kind)
+                    signature.append(value)
                 else:
                     names = names or [*parameters[: len(arguments)], *options]
                     signed = (len(signature) - 1 - len(options)) // 2

@@ -7,7 +7,7 @@ needs no shuffles.
 
 from typing import NamedTuple
 
-from portakern_numba.jobs import AttentionJob, AttentionScratch
+from portakern_numba.jobs import CLOSE_FOR_ROWS, AttentionJob, AttentionScratch
 from portakern_numba.kernels.addends import read_addends, with_marks
 from portakern_numba.kernels.blocks import (
     Block,
@@ -25,6 +25,7 @@ from portakern_numba.kernels.operands import (
     early_factor,
     operand,
     pack_rows,
+    stage_if_far,
     stage_left,
 )
 from portakern_numba.kernels.pages import list_stored
@@ -39,19 +40,19 @@ from portakern_numba.kernels.softmax import (
 )
 from portakern_numba.kernels.tasks import Task, in_out, plan_task, tile_at
 from portakern_numba.kernels.tile import (
+    clear_panel,
     fill,
     is_finite,
     panel_at,
     panel_width,
     prefetching_product,
     rows_of,
-    scale,
+    scale_panel,
     transpose,
 )
 from portakern_numba.simd import (
     Pointer,
     cancelled,
-    doubled,
     inline,
     stored_pointer,
 )
@@ -111,10 +112,10 @@ def _begin(job: AttentionJob, scratch: AttentionScratch, block: Block) -> None:
             stage_rows(staging, q, addresses, panel.rows)
         transpose(queries, padded_rows(scratch, panel.rows), panel.rows, q.width)
         factor = early_factor(scratch, job.scoring.scale)
-        scale(doubled(queries.data), q.width * width, factor)
+        scale_panel(queries, q.width, panel.rows, factor)
         pack_rows(scratch, queries, q.width, panel.rows)
         result = panel_at(scratch.result, row, tiling.value_pitch)
-        fill(doubled(result.data), job.kv.v.width * width, 0.0)
+        clear_panel(result, job.kv.v.width, panel.rows)
 
 
 @inline
@@ -168,7 +169,9 @@ def _attend_tile(
         )
         copies = Matrix(scratch.keys, tiling.key_pitch)
         if not stage_8_bits(False, copies, tile.key_rows, kv, scratch, run, OF_K):
-            stage_left(scratch, copies, kv.k, tile.key_rows, tile.keys)
+            stage_if_far(
+                scratch, copies, kv.k, tile.key_rows, tile.keys, CLOSE_FOR_ROWS
+            )
         copies = Matrix(scratch.values, tiling.value_pitch)
         if not stage_8_bits(False, copies, tile.value_rows, kv, scratch, run, OF_V):
             stage_left(scratch, copies, kv.v, tile.value_rows, tile.keys)

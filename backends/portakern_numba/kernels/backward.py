@@ -14,7 +14,13 @@ Heads that add to the same part of ``dbias`` are *chained*: one task takes them 
 
 from math import nan
 
-from portakern_numba.jobs import BackwardJob, BackwardScratch, Gradient
+from portakern_numba.jobs import (
+    CLOSE_FOR_ROWS,
+    CLOSE_STRIDE,
+    BackwardJob,
+    BackwardScratch,
+    Gradient,
+)
 from portakern_numba.kernels.addends import read_addends
 from portakern_numba.kernels.blocks import (
     Block,
@@ -53,7 +59,7 @@ from portakern_numba.kernels.operands import (
     packed_copy,
     packed_row,
     round_as_packed,
-    stage_left,
+    stage_if_far,
 )
 from portakern_numba.kernels.pages import Keys, list_stored
 from portakern_numba.kernels.rows import write_rows
@@ -64,7 +70,9 @@ from portakern_numba.kernels.tile import (
     is_finite,
     panel_at,
     panel_width,
+    prefetching_product,
     product,
+    rows_of,
     transpose,
 )
 from portakern_numba.simd import (
@@ -83,6 +91,7 @@ from portakern_numba.simd import (
     stored_pointer,
 )
 from portakern_numba.simd.matrices import Matrix, Rows
+from portakern_numba.simd.prefetching import Upcoming
 
 
 def differentiate(job: BackwardJob, scratch: BackwardScratch, task: int) -> None:
@@ -114,12 +123,17 @@ def _differentiate_head(
             _clear_keys(job.dk, scratch, head, first, min(tiling.keys, kv_len - first))
             _clear_keys(job.dv, scratch, head, first, min(tiling.keys, kv_len - first))
     run = group * sharing_queries(job.q.shape[2], job)
-    for number in range(split, count_blocks(rows, run, tiling.rows), tiling.splits):
+    blocks = count_blocks(rows, run, tiling.rows)
+    for number in range(split, blocks, tiling.splits):
         if cancelled(scratch):
             return
         row, length = block_at(number, rows, run, tiling.rows)
         block = Block(batch, kv_head, group, row, length, 0)
-        _differentiate_block(job, scratch, block, Share(key_split, tiling.splits))
+        row, length = block_at(number + tiling.splits, rows, run, tiling.rows)
+        length *= number + tiling.splits < blocks
+        following = Block(batch, kv_head, group, row, length, 0)
+        share = Share(key_split, tiling.splits)
+        _differentiate_block(job, scratch, block, share, following)
     if job.round == tiling.splits - 1:
         for first in tiles:
             _write_keys(job.dk, scratch, head, first, min(tiling.keys, kv_len - first))
@@ -128,7 +142,11 @@ def _differentiate_head(
 
 @inline
 def _differentiate_block(
-    job: BackwardJob, scratch: BackwardScratch, block: Block, tiles: Share
+    job: BackwardJob,
+    scratch: BackwardScratch,
+    block: Block,
+    tiles: Share,
+    following: Block,
 ) -> None:
     size = job.tiling.keys
     find_ranges(scratch, job, block)
@@ -144,8 +162,36 @@ def _differentiate_block(
     for first in range(start, stop, stride):
         if cancelled(scratch):
             return
-        _differentiate_tile(job, scratch, block, first, tainted)
+        if first + stride < stop:
+            count, chosen = min(size, stop - first - stride), chosen_keys(job, scratch)
+            ahead = _upcoming_keys(
+                job, scratch, Keys(block, first + stride, count, chosen)
+            )
+        else:
+            ahead = _upcoming_rows(job, scratch, following)
+        _differentiate_tile(job, scratch, block, first, tainted, ahead)
     _finish_block(job, scratch, block)
+
+
+@inline
+def _upcoming_keys(
+    job: BackwardJob, scratch: BackwardScratch, tile: Keys
+) -> tuple[Upcoming, Upcoming]:
+    of_k, of_v = scratch.upcoming, scratch.upcoming + job.tiling.tile_pitch
+    list_stored(of_k, job.kv.k, job.kv, tile)
+    list_stored(of_v, job.kv.v, job.kv, tile)
+    return rows_of(job.kv.k, of_k, tile.length), rows_of(job.kv.v, of_v, tile.length)
+
+
+@inline
+def _upcoming_rows(
+    job: BackwardJob, scratch: BackwardScratch, block: Block
+) -> tuple[Upcoming, Upcoming]:
+    of_q, rows = scratch.upcoming, block.rows
+    list_rows(of_q, job.q, block, 0)
+    list_rows(of_q + rows, job.dout, block, 0)
+    list_rows(of_q + 2 * rows, job.result, block, 0)
+    return rows_of(job.q, of_q, rows), rows_of(job.dout, of_q + rows, 2 * rows)
 
 
 @routine
@@ -198,8 +244,14 @@ def _pack_panels(
 
 @routine
 def _differentiate_tile(
-    job: BackwardJob, scratch: BackwardScratch, block: Block, first: int, tainted: bool
+    job: BackwardJob,
+    scratch: BackwardScratch,
+    block: Block,
+    first: int,
+    tainted: bool,
+    ahead: tuple[Upcoming, Upcoming],
 ) -> None:
+    """The last two products prefetch what is `ahead`."""
     tiling, width = job.tiling, panel_width(scratch.queries)
     first, stop = seen_by_any(scratch, block, first, first + tiling.keys)
     count = stop - first
@@ -208,8 +260,8 @@ def _differentiate_tile(
     tile = Keys(block, first, count, chosen_keys(job, scratch))
     list_stored(scratch.key_rows, job.kv.k, job.kv, tile)
     list_stored(scratch.value_rows, job.kv.v, job.kv, tile)
-    stage_left(scratch, keys, job.kv.k, scratch.key_rows, count)
-    stage_left(scratch, values, job.kv.v, scratch.value_rows, count)
+    stage_if_far(scratch, keys, job.kv.k, scratch.key_rows, count, CLOSE_STRIDE)
+    stage_if_far(scratch, values, job.kv.v, scratch.value_rows, count, CLOSE_FOR_ROWS)
     begin_tile(scratch)
 
     finite = False  # The keys are known to be.
@@ -233,8 +285,11 @@ def _differentiate_tile(
     weights = Matrix(scratch.weights + low, job.block_pitch)
     dscores = Matrix(scratch.dscores + low, job.block_pitch)
     of_dout, of_q = operand(scratch, douts, 1.0), operand(scratch, queries, scale)
-    _add_to_keys(job.dv, job, scratch, tile, (weights, of_dout, seeing.rows), values)
-    _add_to_keys(job.dk, job, scratch, tile, (dscores, of_q, seeing.rows), keys)
+    depth = seeing.rows
+    _add_to_keys(
+        job.dv, job, scratch, tile, (weights, of_dout, depth), values, ahead[0]
+    )
+    _add_to_keys(job.dk, job, scratch, tile, (dscores, of_q, depth), keys, ahead[1])
 
 
 @inline
@@ -245,13 +300,16 @@ def _add_to_keys(
     tile: Keys,
     factors: tuple[Matrix, Matrix, int],
     spare: Matrix,
+    upcoming: Upcoming,
 ) -> None:
     """Add a product of some depth to a tile's sums, through `spare` if it is listed."""
     left, right, depth = factors
     pack_columns(scratch, left, tile.length, depth)
     is_run, width = not address_of(tile.chosen), gradient.sums.width
     sums = key_sums(gradient, scratch, tile.block, tile.first) if is_run else spare
-    product(sums, left, right, (tile.length, depth, width), is_run)
+    prefetching_product(
+        sums, left, right, (tile.length, depth, width), is_run, upcoming
+    )
     _add_to_listed(spare, gradient, job, scratch, tile)
 
 

@@ -15,15 +15,18 @@ from portakern_numba.kernels.scales import OF_K, OF_V, scale_columns, stage_stor
 from portakern_numba.kernels.scores import only_seen, to_logits
 from portakern_numba.kernels.softmax import begin_rows, finish_rows, weigh_row
 from portakern_numba.kernels.tasks import in_out, plan_task, tile_at
-from portakern_numba.kernels.tile import cut, fill, prefetching_product
+from portakern_numba.kernels.tile import cut, fill, prefetching_product, product
 from portakern_numba.simd import (
     Pointer,
     Tensor,
     cancelled,
     doubled,
     inline,
+    itemsize,
     lanes,
+    load,
     routine,
+    store,
     stored_pointer,
 )
 from portakern_numba.simd.matrices import Matrix, Rows
@@ -57,6 +60,7 @@ def attend(job: AttentionJob, scratch: AttentionScratch, task_number: int) -> No
     for head in range(tiling.heads):
         block = later_head(task.block, head, head * rows)
         result = _rows_of(block, scratch.result, tiling.value_pitch)
+        _drop_overlap(result, rows, job.kv.v.width, _overhang(job, scratch))
         finish_rows(result, job, scratch, in_out(task, block))
 
 
@@ -102,7 +106,7 @@ def _multiply(
         stage_stored(copies, addresses, kv, scratch, tile, OF_K)
     for spare in range(count, count + -count % DOT_KEYS):
         addresses[spare] = addresses[0]
-    depth = job.kv.k.width + -job.kv.k.width % lanes(scratch.keys)
+    depth = max(kv.k.width, lanes(scratch.keys))  # Shorter rows are staged, and padded.
     rows = Rows(stored_pointer(scratch), addresses)
     queries = _rows_of(block, scratch.queries, tiling.key_pitch)
     scores = _rows_of(block, scratch.scores, tiling.tile_pitch)
@@ -141,5 +145,26 @@ def _gather(
     if job.in_place:
         scale_columns(scores, addresses, kv, scratch, tile, OF_V)
     values = Rows(stored_pointer(scratch), addresses)
-    shape = block.rows, count, value_dim
-    prefetching_product(result, scores, values, shape, True, upcoming)
+    whole = value_dim - _overhang(job, scratch)
+    prefetching_product(
+        result, scores, values, (block.rows, count, whole), True, upcoming
+    )
+    if whole < value_dim:
+        # A last vector that ends with the head has sums of its own, after the others.
+        for key in range(count):
+            addresses[key] += (value_dim - lanes(result.data)) * itemsize(values.like)
+        product(cut(result, 0, whole), scores, values, (block.rows, count, 1), True)
+
+
+@inline
+def _overhang(job: AttentionJob, scratch: AttentionScratch) -> int:
+    """Count the channels of v that are read in place, and fill no whole vector."""
+    channels: int = job.kv.v.width % lanes(scratch.result)
+    return channels if job.in_place else 0
+
+
+@inline
+def _drop_overlap(result: Matrix, rows: int, width: int, overhang: int) -> None:
+    for row in range(rows if overhang else 0):
+        last = cut(result, row, width - overhang).data
+        store(last, load(last + (lanes(last) - overhang), overhang))

@@ -7,7 +7,7 @@ and so multiplies pairs. The first does little or nothing.
 
 from typing import Any
 
-from portakern_numba.kernels.rows import stage_halves, stage_rows
+from portakern_numba.kernels.rows import holds_vectors, stage_halves, stage_rows
 from portakern_numba.kernels.tile import cut
 from portakern_numba.simd import (
     Pointer,
@@ -124,6 +124,21 @@ def stage_left(
 ) -> None:
     """Copy rows of a left operand, and list the copies in their place."""
     stage_rows(target, tensor, addresses, rows)
+
+
+@inline
+def stage_if_far(
+    scratch: Any,
+    target: Matrix,
+    tensor: Tensor,
+    addresses: Pointer,
+    rows: int,
+    reach: int,
+) -> None:
+    """Like `stage_left`, but leave rows that need no converting, if they lie close."""
+    is_close = abs(tensor.strides[2]) <= reach
+    if not (is_close and holds_vectors(tensor, stored_pointer(scratch))):
+        stage_left(scratch, target, tensor, addresses, rows)
 
 
 @for_pairs(stage_left)

@@ -250,7 +250,7 @@ def _rotate_whole_vectors(
     run: Run, stop: int, half: int, interleaved: bool, normalised: bool
 ) -> None:
     """Go two vectors at a time, which also packs halves faster."""
-    for n in range(run.heads):
+    for n in range(run.heads if stop else 0):
         x, out, cos, sin, weight, factor = _head_of(run, n)
         head = Head(
             doubled(x),

@@ -146,10 +146,9 @@ def _normalise(
 def normalise_panel(
     result: Matrix, scratch: Any, panel: Block, width: int, factor: float
 ) -> None:
-    results = doubled(result.data)
-    for lane in range(0, panel.rows, lanes(results)):
-        divisors = load(doubled(scratch.row_sum + (panel.scratch_row + lane)))
-        _normalise(results + lane, width, result.pitch, divisors, factor)
+    for lane in range(0, panel.rows, lanes(result.data)):
+        divisors = load(scratch.row_sum + (panel.scratch_row + lane))
+        _normalise(result.data + lane, width, result.pitch, divisors, factor)
 
 
 @routine

@@ -66,7 +66,7 @@ def panel_at(panels: Pointer, first_column: int, height: int) -> Matrix:
 def product(
     c: Matrix,
     a: Matrix | Transposed | Rows | Columns,
-    b: Matrix | Paired,
+    b: Matrix | Paired | Rows,
     shape: tuple[int, int, int],
     accumulate: bool,
 ) -> None:
@@ -125,6 +125,21 @@ def fill(target: Pointer, count: int, value: float) -> None:
 def scale(row: Pointer, count: int, factor: float) -> None:
     for at in range(0, count, lanes(row)):
         store(row + at, load(row + at) * factor)
+
+
+@inline
+def clear_panel(panel: Matrix, rows: int, columns: int) -> None:
+    for column in range(0, columns, lanes(panel.data)):
+        for row in range(rows):
+            store(cut(panel, row, column).data, 0.0)
+
+
+@inline
+def scale_panel(panel: Matrix, rows: int, columns: int, factor: float) -> None:
+    for column in range(0, columns, lanes(panel.data)):
+        for row in range(rows):
+            at = cut(panel, row, column).data
+            store(at, load(at) * factor)
 
 
 @routine

@@ -6,9 +6,8 @@ from typing import Any
 
 from portakern._contract.calls import AttentionCall
 from portakern._contract.key_range import Band
-from portakern_numba.jobs import ITEMSIZE, AttentionScratch, Tiling
+from portakern_numba.jobs import CLOSE_STRIDE, ITEMSIZE, AttentionScratch, Tiling
 from portakern_numba.launch.attention_plan import (
-    CLOSE_STRIDE,
     FEW_ROWS,
     KEYS_PER_ROW,
     MOST_DECODE_ROWS,
@@ -71,7 +70,7 @@ class Planner:
         self.itemsize, self.is_paged = ITEMSIZE[stored], kv.block_table is not None
         is_even = form.q.shape[3] % 2 == 0  # Else a key's last pair reaches past it.
         self.is_operand = is_even if self.paired else stored == acc_dtype
-        self.ragged = any(n % precision.lanes for n in (form.q.shape[3], kv.value_dim))
+        self.fills_a_vector = min(form.q.shape[3], kv.value_dim) >= precision.lanes
 
         strides = "kv.k.strides", "kv.v.strides"
         self._regular = memoise(form, self._plan_grid, *strides)
@@ -169,7 +168,7 @@ class Planner:
         )
         contiguous = step == v_strides[3] == self.itemsize
         if decodes:
-            in_place = contiguous and not self.ragged
+            in_place = contiguous and self.fills_a_vector
             kernel = self.load_decoders()[in_place]
         else:
             close = max(abs(key_stride), abs(v_strides[2])) <= CLOSE_STRIDE

@@ -3,7 +3,13 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from portakern_numba.jobs import STEPS, AttentionScratch, Tiling, count_blocks
+from portakern_numba.jobs import (
+    CLOSE_STRIDE,
+    STEPS,
+    AttentionScratch,
+    Tiling,
+    count_blocks,
+)
 from portakern_numba.launch.planning import (
     CORES,
     ENOUGH_TASKS,
@@ -30,7 +36,6 @@ KEYS_PER_ROW = 8  # Reading and writing a row costs about as much as these keys.
 _SMALL_TASK = 4e6  # Below this much work, a task takes several heads.
 _MOST_DECODE_KEYS = 384
 _PAGE = 4096
-CLOSE_STRIDE = 256  # Rows farther apart than this compete for cache sets.
 _RUN_BYTES = 8 << 10  # of a page, that a task reads together
 _DECODE_TILE_BYTES = 128 << 10
 

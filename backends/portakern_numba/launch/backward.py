@@ -7,6 +7,7 @@ from portakern._contract.backend import Run
 from portakern._contract.calls import BackwardCall, Results
 from portakern._contract.key_range import Band
 from portakern_numba.jobs import (
+    STEPS,
     BackwardJob,
     BackwardScratch,
     Chains,
@@ -173,6 +174,7 @@ def _scratch(tiling: Tiling, panel: int, block_pitch: int) -> BackwardScratch:
         stops=rows,
         key_rows=keys,
         value_rows=keys,
+        upcoming=max(3 * rows, 2 * tiling.tile_pitch) + STEPS,
         dbias_rows=panel,
         query_rows=like_q,
         dout_rows=like_dout,

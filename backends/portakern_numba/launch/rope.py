@@ -30,11 +30,15 @@ class _Plan(NamedTuple):
 
 def prepare_rope(form: RopeCall) -> Run:
     kernel, tiling, scratch, tasks, work = _plan(form, form.q, form.q_weight)
-    seq_major = form.seq_major
+    seq_major, shape, itemsize = form.seq_major, form.q.shape, ITEMSIZE[form.q.dtype]
 
     # Jobs are plain tuples in the order of RopeJob, which are faster to build.
     def rotate_q(call: RopeCall) -> Results:
-        q, out = _contiguous(call.q, call.q_out, seq_major)
+        q, out = call.q, call.q_out
+        if out is None and not seq_major and q.strides[3] == itemsize:
+            out = np.empty(shape, q.dtype)  # A step of decoding notices two calls.
+        else:
+            q, out = _contiguous(q, out, seq_major)
         launch(kernel, (call, q, out, call.q_weight, tiling), scratch, tasks, work)
         return (out,)
 

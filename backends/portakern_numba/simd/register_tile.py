@@ -11,9 +11,9 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from portakern_numba.jobs import CACHE_LINE, ITEMSIZE
-from portakern_numba.simd.compiler import WORD, Value, primitive
-from portakern_numba.simd.matrices import Operand, Paired, Rows, counting
-from portakern_numba.simd.pointer import advance, emit_load, emit_store
+from portakern_numba.simd.compiler import INT32, WORD, Value, primitive
+from portakern_numba.simd.matrices import Matrix, Operand, Paired, Rows, counting
+from portakern_numba.simd.pointer import advance, emit_load, emit_prefetch, emit_store
 from portakern_numba.simd.prefetching import Prefetcher
 from portakern_numba.simd.shuffles import emit_sums
 from portakern_numba.simd.sums import (
@@ -24,7 +24,7 @@ from portakern_numba.simd.sums import (
     sums_of,
     zeroed_sums,
 )
-from portakern_numba.simd.vector import as_vectors, shuffle
+from portakern_numba.simd.vector import as_vectors, repeat, shuffle
 from portakern_numba.target import TARGET
 
 TILE_ROWS = 6
@@ -123,6 +123,11 @@ def multiply_strip(builder: Any, *args: Value) -> Any:
     def emit_tile(row: Any, rows: int, vectors: int) -> None:
         indices = counting(builder, row, rows)
         sums = sums_of(builder, Tile(a, b, indices, column, vectors))
+        if a.form is Matrix and b.form is not Rows:  # dk and dv, which are in no cache
+            with builder.if_then(accumulate):
+                for i in indices:
+                    for place in c.vectors(i, column, vectors):
+                        emit_prefetch(builder, builder.ptrtoint(place.ir, WORD))
         sum_over_depth(sums, rows, vectors)
         cells = [
             cell
@@ -160,33 +165,43 @@ def dot_strip(builder: Any, *args: Value) -> Any:
     """``dot_strip(c, a, b, (height, depth, keys), upcoming) -> upcoming``
 
     Set ``c = a @ b.T``, where `a` has at most `DOT_ROWS` rows, and those of `b` are
-    rounded up to `DOT_KEYS`. Vectors run along `depth`, which they must divide.
+    rounded up to `DOT_KEYS`. Vectors run along `depth`, which must hold a whole one.
     As much is prefetched as is read of `b`.
     """
     c, a, b = (Operand(builder, matrix) for matrix in args[:3])
     height, depth, key_count = cgutils.unpack_tuple(builder, args[3].ir)
-    prefetcher, vectors = (
-        Prefetcher(builder, args[4]),
-        builder.udiv(depth, WORD(c.lanes)),
-    )
+    prefetcher = Prefetcher(builder, args[4])
+    vectors, rest = (x(depth, WORD(c.lanes)) for x in (builder.udiv, builder.urem))
 
     def emit_tile(rows: int, first_key: Any, keys: int) -> None:
         sums = zeroed_sums(builder, c.kind, rows, keys)
         a_rows = [a.at(WORD(i), WORD(0)) for i in range(rows)]
         b_rows = [b.at(j, WORD(0)) for j in counting(builder, first_key, keys)]
 
-        def step(vector: Any) -> None:
-            at = builder.mul(vector, WORD(c.lanes))
-
+        def add_products(at: Any, is_new: Any = None) -> None:
             def read(starts: list[Value], n: int) -> Any:
-                return emit_load(builder, advance(builder, starts[n], at), c.lanes)
+                vector = emit_load(builder, advance(builder, starts[n], at), c.lanes)
+                if is_new is None:
+                    return vector
+                return builder.select(is_new, vector, ir.Constant(vector.type, None))
 
             add_outer_product(
                 builder, sums, partial(read, a_rows), partial(read, b_rows)
             )
 
+        def step(vector: Any) -> None:
+            add_products(builder.mul(vector, WORD(c.lanes)))
+
         prefetch = partial(prefetcher.fetch, 2 * keys * _vector_bytes(b))
         _unrolled_loop(builder, vectors, step, 2, prefetch)
+        with builder.if_then(builder.icmp_unsigned("!=", rest, WORD(0)), likely=False):
+            # The last vector overlaps the one before it, so as not to pass the end.
+            from_end = ir.Constant(
+                ir.VectorType(INT32, c.lanes), [*range(c.lanes)][::-1]
+            )
+            count = repeat(builder, builder.trunc(rest, INT32), c.lanes)
+            is_new = builder.icmp_unsigned("<", from_end, count)
+            add_products(builder.sub(depth, WORD(c.lanes)), is_new)
 
         totals = [builder.load(total) for row in sums for total in row]
         spare = (1 << (len(totals) - 1).bit_length()) - len(totals)

@@ -14,7 +14,7 @@ from tests.support import caches, cases, checks, oracle
 from tests.support.accuracy import assert_rows_close, tolerance
 from tests.support.cases import Shape, normal
 
-# Whole vectors of adjacent channels are read in place, and all else is staged.
+# Adjacent channels may be read in place, and all else is staged.
 PREFILL = [
     Shape((2,), 4, 2, 37, 53, 32),
     Shape((1,), 3, 1, 101, 211, 17, 35),
