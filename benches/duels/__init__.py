@@ -9,6 +9,7 @@ from benches.duels import (
     array_options,
     blocks,
     caches,
+    documents,
     dropout,
     growing_cache,
     jax_jit,
@@ -16,10 +17,12 @@ from benches.duels import (
     neighbors,
     packed,
     pair_bias,
+    product,
 )
 
 GENERAL = [
-    *(*pair_bias.DUELS, *dropout.DUELS, *alibi.DUELS),
+    *product.DUELS,
+    *(*pair_bias.DUELS, *dropout.DUELS, *alibi.DUELS, *documents.DUELS),
     *(*array_options.DUELS, *growing_cache.DUELS, *jax_jit.DUELS),
 ]
 SERVING = [*caches.DUELS, *packed.DUELS, *merge.DUELS]

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from benches.harness.workload import Array, Inputs, Workload
-from benches.peers import onnx_runtime, open_vino
+from benches.peers import flex, onnx_runtime, open_vino
 from benches.peers.base import Peer, to_numpy, to_torch
 from benches.peers.blocked_numpy import blocked_attention
 from benches.peers.onnx_runtime import MICROSOFT, merge_heads, operator, split_heads
@@ -28,6 +28,9 @@ def peers(work: Workload, inputs: Inputs) -> dict[str, Peer]:
             found["PyTorch via float32"] = _pytorch(work, inputs, widen=True)
         if work.dtype == "bfloat16" and open_vino.has_bfloat16():
             found["OpenVINO"] = _open_vino(work, inputs)
+        if work.window is not None and not work.mask:
+            qkv = [to_torch(inputs[name]) for name in "qkv"]
+            found[flex.NAME] = Peer(flex.attention(qkv, work.key_range()))
     if work.dtype not in onnx_runtime.DTYPES:
         return found
     found["ONNX Runtime Attention"] = _onnx_attention(work, inputs)

@@ -11,7 +11,7 @@ from benches.harness import fresh
 from benches.harness.section import Row, Settings
 from benches.harness.workload import Workload
 
-FIRST_TARGET = 10.0
+FIRST_TARGET = 5.0
 LATER_TARGET = 1.0
 _HEAVY = ("numba", "llvmlite", "torch", "jax", "cupy", "dask", "nki")
 _IMPORT = f"""

@@ -15,7 +15,7 @@ from transformers import BertConfig, BertModel
 import portakern as pk
 from benches import __main__ as harness
 from benches import duels
-from benches.duels import growing_cache, neighbors, pair_bias, steps
+from benches.duels import growing_cache, neighbors, pair_bias, product, steps
 from benches.harness import fresh, race, timing
 from benches.harness.checking import WrongResultError
 from benches.harness.section import Settings
@@ -69,11 +69,18 @@ def _no_pauses(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _flex_attention_uncompiled():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture(autouse=True)
 def _small_duels(monkeypatch):
     for name, duel in duels.BY_NAME.items():
         if duel.work.q_len > 1 or duel.work.kv_len > 128:
             monkeypatch.setitem(duels.BY_NAME, name, small(duel))
     monkeypatch.setattr(pair_bias, "_CHUNK_ROWS", 1)
+    monkeypatch.setattr(product, "_SIZE", 64)
     monkeypatch.setattr(neighbors, "_CHUNK_BYTES", 1 << 17)
     monkeypatch.setattr(steps, "_CHUNK_QUERIES", 200)
 
@@ -193,6 +200,7 @@ def test_a_wrong_workload_is_never_timed(name, monkeypatch):
         ("pair bias and mask", "bias"),
         ("dropout 0.1, its cost", "dropout"),
         ("causal ALiBi", "alibi_slopes"),
+        ("causal documents", "key_range"),
         ("packed decode", "key_range"),
         ("packed prompt and steps", "key_range"),
     ],

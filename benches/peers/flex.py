@@ -1,0 +1,28 @@
+"""PyTorch's FlexAttention, compiled for each pattern and shape."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from benches.harness.workload import Array
+
+NAME = "FlexAttention"
+
+
+def attention(
+    qkv: Sequence[torch.Tensor],
+    key_range: tuple[Array, Array],
+    score_mod: Callable[..., torch.Tensor] | None = None,
+) -> Callable[[], torch.Tensor]:
+    """The block mask is made beforehand, and the first call compiles."""
+    (q, k, v), (starts, stops) = qkv, map(torch.from_numpy, key_range)
+
+    def is_visible(_: Any, __: Any, query: torch.Tensor, key: torch.Tensor) -> Any:
+        return (key >= starts[query]) & (key < stops[query])
+
+    blocks = create_block_mask(is_visible, None, None, q.shape[2], k.shape[2], "cpu")
+    attend: Callable[..., torch.Tensor] = torch.compile(flex_attention, dynamic=False)
+    return partial(attend, q, k, v, score_mod, blocks, enable_gqa=len(q[0]) > len(k[0]))
