@@ -68,6 +68,9 @@ def _compile(operations: Sequence[str], dtypes: Sequence[str]) -> int:
     except (DeclinedError, BrokenExecutor) as reason:
         print(f"The numba back end cannot compile: {reason}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("Stopped. What was compiled is kept.", file=sys.stderr)
+        return 130
     print("The cache holds every kernel that was asked for.")
     return 0
 

@@ -1,5 +1,6 @@
 """``python -m portakern compile``, and the list of kernels that it works from."""
 
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -96,6 +97,32 @@ def test_it_fills_the_cache_once_and_a_call_then_compiles_nothing(
         print("numba" in sys.modules)
     """
     assert python(script) == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)]
+)
+def test_its_workers_end_with_it(tmp_path, monkeypatch, stop, status):
+    monkeypatch.setenv("PORTAKERN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PORTAKERN_NUM_THREADS", "1")
+    script = """if True:
+        import signal, sys, portakern_numba
+        from portakern.__main__ import main
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        slow = portakern_numba.list_kernels(["attention_backward"], ["float32"])[0]
+        portakern_numba.list_kernels = lambda *_: [("sharing",), slow]
+        sys.exit(main(["compile"]))
+    """
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(
+        [sys.executable, "-c", script], text=True, **pipes
+    ) as process:
+        assert any(line.startswith("compiled 1 of 2") for line in process.stdout)
+        process.send_signal(stop)
+        _, errors = process.communicate(timeout=120)  # Workers hold the pipes too.
+    assert process.returncode == status
+    assert "Traceback" not in errors
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_a_cache_that_cannot_be_written_fails(tmp_path, monkeypatch, capsys):
