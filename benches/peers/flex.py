@@ -1,7 +1,7 @@
 """PyTorch's FlexAttention, compiled for each pattern and shape."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,12 +17,17 @@ def attention(
     key_range: tuple[Array, Array],
     score_mod: Callable[..., torch.Tensor] | None = None,
 ) -> Callable[[], torch.Tensor]:
-    """The block mask is made beforehand, and the first call compiles."""
+    """The first call, which is not timed, makes the block mask and compiles."""
     (q, k, v), (starts, stops) = qkv, map(torch.from_numpy, key_range)
 
     def is_visible(_: Any, __: Any, query: torch.Tensor, key: torch.Tensor) -> Any:
         return (key >= starts[query]) & (key < stops[query])
 
-    blocks = create_block_mask(is_visible, None, None, q.shape[2], k.shape[2], "cpu")
-    attend: Callable[..., torch.Tensor] = torch.compile(flex_attention, dynamic=False)
-    return partial(attend, q, k, v, score_mod, blocks, enable_gqa=len(q[0]) > len(k[0]))
+    @cache
+    def prepared() -> Callable[[], torch.Tensor]:
+        sizes, grouped = (q.shape[2], k.shape[2]), q.shape[1] > k.shape[1]
+        blocks = create_block_mask(is_visible, None, None, *sizes, "cpu")
+        attend: Any = torch.compile(flex_attention, dynamic=False)
+        return partial(attend, q, k, v, score_mod, blocks, enable_gqa=grouped)
+
+    return lambda: prepared()()

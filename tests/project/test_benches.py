@@ -39,6 +39,10 @@ from benches.sections import (
 )
 from tests.support.spies import spy_on
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*torch.jit.script", "ignore:flex_attention called without"
+)
+
 ONCE = Settings("numba", timing.Effort(rounds=1, turn_seconds=0), True, ())
 
 
@@ -152,7 +156,6 @@ def test_a_run_becomes_tables_and_charts(tmp_path, monkeypatch, capsys):
         assert tree.children
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_fine_tune_learns_on_both_sides(monkeypatch):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
