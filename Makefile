@@ -27,11 +27,13 @@ warm-bytecode: .venv/tools
 	$(BIN)/python -m compileall -q portakern backends benches
 	-$(BIN)/python -m pytest --collect-only > /dev/null
 
+test-arm: $(addprefix test-arm-,bfloat16 float32 float16 float64)
+
 # QEMU shows LLVM the host's /proc/cpuinfo, so the CPU must be named.
-test-arm: $(ARM)/installed
+test-arm-%: $(ARM)/installed
 	NUMBA_CPU_NAME=neoverse-n1 PORTAKERN_BFLOAT16=on PYTHONPATH=backends \
 		qemu-aarch64 -cpu max -L $(ARM)/aarch64-conda-linux-gnu/sysroot \
-		$(ARM)/bin/python3.11 -m tests.backends.numba.arm
+		$(ARM)/bin/python3.11 -m tests.backends.numba.arm $*
 
 test-pythons: $(PYTHONS:%=test-python-%)
 

@@ -1,14 +1,13 @@
 """Check the kernels on 64-bit Arm, bfmmla among them. ``make test-arm`` runs this."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import sys
 
-from portakern._contract.dtypes import FLOATS
 from portakern_numba.target import TARGET
 from tests.backends.numba import numerics, pairs, sweep
 
 
 def check(dtype):
+    assert (TARGET.registers.name, TARGET.pair_product) == ("neon", "bfmmla"), TARGET
     if dtype in numerics.HALVES:
         numerics.check_widening(dtype)
         numerics.check_rounding(dtype)
@@ -20,12 +19,5 @@ def check(dtype):
     print(sweep.run([dtype], ["end"]), dtype, "calls passed", flush=True)
 
 
-def main():
-    assert (TARGET.registers.name, TARGET.pair_product) == ("neon", "bfmmla"), TARGET
-    # A new program would start outside the emulator.
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
-        list(pool.map(check, FLOATS))
-
-
 if __name__ == "__main__":
-    main()
+    check(sys.argv[1])
