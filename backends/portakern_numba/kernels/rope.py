@@ -234,7 +234,7 @@ def _rotate_run(run: Run, job: RopeJob) -> None:
     else:
         _rotate_whole_vectors(run, whole, half, False, False)
 
-    for at in range(whole, half, step):
+    for at in range(half if whole and _ends_at_once(run) else whole, half, step):
         for n in range(run.heads):
             _rotate_pairs(
                 _head_of(run, n), at, half - at, half, job.call.interleaved, normalised
@@ -266,6 +266,23 @@ def _rotate_whole_vectors(
                 prefetch(later.x + (2 * at + line))
                 prefetch(later.out + (2 * at + line))
             _rotate_pairs(head, at, lanes(head.x), half, interleaved, normalised)
+        for at in range(stop, half if _ends_at_once(run) else stop, lanes(x)):
+            for line in range(0, 2 * lanes(x), CACHE_LINE // itemsize(x)):
+                prefetch(later.x + (2 * at + line))
+                prefetch(later.out + (2 * at + line))
+            _rotate_pairs(
+                _head_of(run, n), at, half - at, half, interleaved, normalised
+            )
+
+
+@inline
+def _ends_at_once(run: Run) -> bool:
+    """Say whether a head's last pairs follow the others, or wait for a second pass.
+
+    Halves are bound by arithmetic, not memory, and lose by the longer loop.
+    """
+    size: int = itemsize(run.first.x)
+    return size > 2
 
 
 @inline
