@@ -11,7 +11,7 @@ OTHERS := .venv-pythons
 .PHONY: bench-patterns bench-dropins bench-startup warm-kernels warm-bytecode
 
 demo: .venv/installed
-	$(BIN)/python -m portakern check
+	$(BIN)/python -m portakern check --dtype float32
 
 # Idle threads of OpenMP and OpenBLAS would spin on the other worker's core.
 test: .venv/tools

@@ -60,18 +60,17 @@ def check(
     if not cases:
         raise SystemExit(f"no case is selected; they are: {'; '.join(CASES)}")
     passed = True
-    for backend in backends:
+    # The portable one has nothing to compile, so its results come at once.
+    for backend in sorted(backends, key=lambda name: name != "portable"):
         print(f"\nChecking {backend}. First calls may pause to compile.")
         titles = "error", "limit", "time", "plain arrays"
         print(
             _LINE.format("operation", "shape", "dtype", *titles, "").rstrip(),
             flush=True,
         )
-        judged = _verdicts(backend, cases)
-        verdicts = Counter([next(judged)])  # One result comes before the long wait.
         if backend == "numba" and not names:
             _compile_on_all_cores(dtypes or FLOATS)
-        verdicts.update(judged)
+        verdicts = Counter(_verdicts(backend, cases))
         if backend == "nki" and not names:
             verdicts.update(map(_probe, PROBES))
         counts = (f"{count} {verdict}" for verdict, count in verdicts.items())
