@@ -20,7 +20,7 @@ def _build(work: Workload, backend: str) -> Sides:
     rng, step = np.random.default_rng(0), Step.of(work)
     cuts = rng.choice(np.arange(1, work.q_len), _DOCUMENTS - 1, replace=False)
     bounds = np.array([0, *sorted(cuts), work.q_len])
-    starts, stops = np.repeat(bounds[:-1], np.diff(bounds)), np.arange(work.q_len) + 1
+    starts, stops = pk.packed_key_range(bounds, causal=True)
 
     def one_by_one(*qkv: torch.Tensor) -> torch.Tensor:
         documents = ([x[:, :, a:b] for x in qkv] for a, b in pairwise(bounds))

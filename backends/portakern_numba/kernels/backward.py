@@ -64,6 +64,7 @@ from portakern_numba.kernels.operands import (
 from portakern_numba.kernels.pages import Keys, list_stored
 from portakern_numba.kernels.rows import write_rows
 from portakern_numba.kernels.scores import only_seen, to_logits
+from portakern_numba.kernels.tasks import tile_at
 from portakern_numba.kernels.tile import (
     cut,
     fill,
@@ -163,10 +164,8 @@ def _differentiate_block(
         if cancelled(scratch):
             return
         if first + stride < stop:
-            count, chosen = min(size, stop - first - stride), chosen_keys(job, scratch)
-            ahead = _upcoming_keys(
-                job, scratch, Keys(block, first + stride, count, chosen)
-            )
+            next_tile = tile_at(job, scratch, block, first + stride, stop)
+            ahead = _upcoming_keys(job, scratch, next_tile)
         else:
             ahead = _upcoming_rows(job, scratch, following)
         _differentiate_tile(job, scratch, block, first, tainted, ahead)

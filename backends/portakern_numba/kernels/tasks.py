@@ -88,9 +88,7 @@ def in_out(task: Task, block: Block) -> Block:
 
 
 @inline
-def tile_at(
-    job: AttentionJob, scratch: AttentionScratch, block: Block, first: int, stop: int
-) -> Keys:
+def tile_at(job: Any, scratch: Any, block: Block, first: int, stop: int) -> Keys:
     """Return the tile that begins a run of keys, or of places in a list."""
     count = max(0, min(job.tiling.keys, stop - first))
     return Keys(block, first, count, chosen_keys(job, scratch))
