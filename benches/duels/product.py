@@ -10,11 +10,8 @@ from benches.duels.base import Duel, Side, Sides
 from benches.harness.timing import one_turn
 from benches.harness.workload import Workload
 from benches.peers import BY_OPERATION
-from benches.sections import targets
 
 _SIZE = 2048
-_TARGETS = dict.fromkeys(("encoder", "video", "causal"), 0.95)
-_TARGETS |= dict.fromkeys(("backward", "backward, causal"), 0.88)
 
 
 def _build(work: Workload, backend: str) -> Sides:
@@ -40,8 +37,16 @@ def _build(work: Workload, backend: str) -> Sides:
     )
 
 
+_attention = partial(Workload, "attention")
+_backward = partial(Workload, "attention_backward")
+
 DUELS = [
-    Duel(f"{case.name}, beside a product", case.work, _build, _TARGETS[case.name])
-    for case in targets.CASES
-    if case.name in _TARGETS
+    Duel(f"{name}, beside a product", work, _build, 0.88 if work.is_backward else 0.95)
+    for name, work in {
+        "encoder": _attention(1, 8, 8, 1024, 1024, 64),
+        "video": _attention(1, 12, 12, 858, 2574, 128),
+        "causal": _attention(1, 16, 4, 2048, 2048, 128, causal=True),
+        "backward, causal": _backward(2, 16, 4, 512, 512, 128, causal=True),
+        "backward": _backward(1, 4, 4, 2048, 2048, 64),
+    }.items()
 ]

@@ -348,6 +348,14 @@ def test_first_calls_are_timed_in_each_release_with_an_empty_cache(copy, capsys)
     assert (copy / "portakern" / "seen").read_text() == "[]"
 
 
+def test_a_worker_imports_none_of_a_back_end(python):
+    """An earlier release has other modules there."""
+    script = "import sys, benches.harness.worker; print(*sys.modules)"
+    assert [
+        name for name in python(script).split() if name.startswith("portakern_")
+    ] == []
+
+
 def test_a_release_with_wrong_results_is_never_timed(copy):
     alter(copy, "rope = lambda x, **_: x")
     with pytest.raises(WrongResultError, match="then"):
